@@ -5,8 +5,10 @@ from __future__ import annotations
 import copy
 import enum
 import types
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +18,9 @@ MAX_DEPTH = 32
 _Build = Callable[[Sequence[torch.Tensor]], Any]
 # These have attributes, but are referred to rather than taken apart.
 _OPAQUE = (type, enum.Enum, types.FunctionType, types.MethodType, types.ModuleType, torch.nn.Module)
+# Two of these can print alike and still compute different things.
+_AMBIGUOUS = (type, types.MethodType, torch.nn.Module, partial, deque)
+_PRINTED_IN_FULL = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -27,15 +32,18 @@ class Structure:
     build: _Build
     # The keys that lead to each tensor.
     paths: tuple[tuple[Hashable, ...], ...]
-    # Equal for objects that differ only in their tensors.
+    # Equal for objects that differ only in their tensors, also on other ranks and in other runs.
     signature: tuple[Hashable, ...]
     # The Python numbers in it, by their place in the signature.
     numbers: dict[int, Any] = field(default_factory=dict)
+    # Tells apart the modules and the like in it, which the signature knows only as they print.
+    local_keys: tuple[Hashable, ...] = ()
 
     @property
     def outline(self) -> tuple[Hashable, ...]:
-        """Equal for objects that differ only in their tensors and their numbers' values."""
-        return self._signature_with([type(number) for number in self.numbers.values()])
+        """Equal, in one process, for objects that differ only in tensors and numbers' values."""
+        kinds = [type(number) for number in self.numbers.values()]
+        return self._signature_with(kinds) + self.local_keys
 
     def with_numbers(self, values: Sequence[Any]) -> Structure:
         """The structure of an object like the first, with these values for its numbers."""
@@ -49,7 +57,8 @@ class Structure:
             given.numbers = changed | getattr(tensors, "numbers", {})
             return build(given)
 
-        return Structure(rebuild, self.paths, self._signature_with(map(repr, values)), numbers)
+        signature = self._signature_with(map(repr, values))
+        return Structure(rebuild, self.paths, signature, numbers, self.local_keys)
 
     def _signature_with(self, words: Iterable[object]) -> tuple[Hashable, ...]:
         signature: list[Any] = list(self.signature)
@@ -65,11 +74,15 @@ class _WithNumbers(list[torch.Tensor]):
 
 
 def flatten(root: Any) -> tuple[list[torch.Tensor], Structure]:
-    """Looks inside tuples, lists, dicts and objects' attributes (a Hugging Face cache, say)."""
+    """Split an object into its tensors and the rest.
+
+    It looks inside tuples, lists, dicts and objects' attributes (a Hugging Face cache, say).
+    """
     tensors: list[torch.Tensor] = []
     paths: list[tuple[Hashable, ...]] = []
     signature: list[Hashable] = []
     numbers: dict[int, Any] = {}
+    local_keys: list[Hashable] = []
     open_objects: set[int] = set()
 
     def visit(item: Any, path: tuple[Hashable, ...]) -> _Build:
@@ -86,6 +99,8 @@ def flatten(root: Any) -> tuple[list[torch.Tensor], Structure]:
             return lambda given: getattr(given, "numbers", {}).get(start, item)
         entries, attributes = _parts(item)
         if not (entries or attributes) or id(item) in open_objects:
+            if isinstance(item, _AMBIGUOUS):
+                local_keys.append(_local_key(item))
             signature.append((path, _leaf_signature(item)))
             return lambda given: item
         if len(path) >= MAX_DEPTH:
@@ -116,7 +131,7 @@ def flatten(root: Any) -> tuple[list[torch.Tensor], Structure]:
     build = visit(root, ())
     # `visit` refers to itself, and that cycle must not keep the tensors alive.
     flat, tensors = tensors, []
-    return flat, Structure(build, tuple(paths), tuple(signature), numbers)
+    return flat, Structure(build, tuple(paths), tuple(signature), numbers, tuple(local_keys))
 
 
 def _parts(item: Any) -> tuple[dict[Any, Any], dict[str, Any]]:
@@ -136,6 +151,44 @@ def _leaf_signature(item: Any) -> Hashable:
     if hasattr(item, "tobytes"):  # the repr of a NumPy array leaves elements out
         return repr(item), item.tobytes()
     return repr(item)
+
+
+class _Identical:
+    """Compares an object by identity, and keeps it alive so that its id is not reused."""
+
+    def __init__(self, item: Any) -> None:
+        self.item = item
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identical) and self.item is other.item
+
+    def __hash__(self) -> int:
+        return id(self.item)
+
+
+def _local_key(item: Any, outer: tuple[int, ...] = ()) -> Hashable:
+    """A key that is equal for objects of equal settings around the very same tensors.
+
+    So a loss module that is built anew for each call needs no new program.
+    """
+    parts: Iterable[Any]
+    if type(item) in _PRINTED_IN_FULL:
+        return repr(item)
+    if id(item) in outer:  # a cycle
+        return outer.index(id(item))
+    if isinstance(item, torch.nn.Module):
+        parts = (vars(item),)
+    elif isinstance(item, types.MethodType):
+        parts = item.__func__, item.__self__
+    elif isinstance(item, partial):
+        parts = item.func, item.args, item.keywords
+    elif type(item) in (dict, OrderedDict):
+        parts = *item, *item.values()
+    elif type(item) in (tuple, list, set, deque):
+        parts = item
+    else:
+        return _Identical(item)
+    return type(item), *(_local_key(part, (*outer, id(item))) for part in parts)
 
 
 def _builder(item: Any, by_key: dict[Any, _Build], by_name: dict[str, _Build]) -> _Build:
