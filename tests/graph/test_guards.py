@@ -14,11 +14,13 @@ import itertools
 import logging
 import operator
 import os
+import pathlib
 import random
 import sys
 import threading
 import time
 import types
+import typing
 import warnings
 import weakref
 
@@ -32,6 +34,7 @@ from torch.utils.checkpoint import checkpoint
 import meshwright as mw
 from meshwright.graph.capture.capture import InputSpec, capture
 from meshwright.graph.capture.snapshot import Snapshot
+from meshwright.graph.structure import flatten
 from tests.models import CASES, llama
 
 X = {"x": torch.randn(6, 4, generator=torch.Generator().manual_seed(0))}
@@ -69,6 +72,18 @@ class Dotted(dict):
     __getattr__ = dict.__getitem__
 
 
+class Defaults:
+    t = 2.0
+
+
+class Meta(type):
+    t = 2.0
+
+
+class OfMeta(metaclass=Meta):
+    pass
+
+
 Pair = collections.namedtuple("Pair", "options other")
 
 
@@ -78,7 +93,8 @@ def make(monkeypatch):
     for name, value in {"SCALE": 2.0, "COUNT": 0, "LOG": []}.items():
         monkeypatch.setitem(globals(), name, value)
     monkeypatch.setenv("MODEL_SCALE", "2")
-    FLAGS.t = LOCAL.t = 2.0
+    monkeypatch.setitem(sys.modules, "other_flags", types.ModuleType("other_flags"))
+    FLAGS.t = LOCAL.t = Defaults.t = Meta.t = 2.0
     token = VARIABLE.set(2.0)
 
     class Model(nn.Module):
@@ -116,6 +132,23 @@ def make(monkeypatch):
 @functools.cache
 def singleton():
     return Settings()
+
+
+@functools.lru_cache(maxsize=1)
+def cached_scale():
+    return SCALE
+
+
+def new_defaults():
+    return Defaults()
+
+
+def by_eval(settings):
+    return eval("settings.t")
+
+
+def by_locals(settings):
+    return locals()["settings"].t
 
 
 def through_a_local(m, h):
@@ -234,6 +267,18 @@ READS = [
     (lambda m, h: h * m.pair.options["t"], "m.pair.options['t'] = 3.0", "['t']"),
     (lambda m, h: h * singleton().t, "singleton().t += 1", "singleton().t"),
     (lambda m, h: h * singleton().t, "singleton().t += 2", "singleton().t"),  # now from the cache
+    (lambda m, h: h * cached_scale(), "cached_scale.cache_clear()", "cached_scale"),
+    (lambda m, h: h * Defaults().t, "Defaults.t = 3.0", "Defaults.t"),
+    (lambda m, h: h * new_defaults().t, "Defaults.t = 4.0", "Defaults.t"),
+    (lambda m, h: h * OfMeta.t, "Meta.t = 3.0", "Meta.t"),
+    (lambda m, h: h * typing.cast(dict, m.config)["t"], "m.config['t'] = 4.0", "config['t']"),
+    (lambda m, h: h * by_eval(m.settings), "m.settings.t = 4.0", "settings.t"),
+    (lambda m, h: h * by_locals(m.settings), "m.settings.t = 5.0", "settings.t"),
+    (
+        lambda m, h: h * getattr(sys.modules["other_flags"], "T".lower(), 1),
+        "sys.modules['other_flags'].t = 3.0",
+        "other_flags",
+    ),
     (lambda m, h: h * SCALE, "globals()['SCALE'] = 3.0", "SCALE"),
     (lambda m, h: h * FLAGS.t, "FLAGS.t = 3.0", "flags.t"),
     (lambda m, h: h * LOCAL.t, "LOCAL.t = 3.0", "LOCAL.t"),
@@ -419,6 +464,45 @@ def test_what_loss_fn_reads_is_current_at_each_step(form):
     assert mw.simulate(run, 1) == [pytest.approx(3.0)]
 
 
+def frozen(seed):
+    torch.manual_seed(seed)
+    return nn.Linear(4, 4).requires_grad_(False)
+
+
+class Scaling(nn.Module):
+    def __init__(self, t):
+        super().__init__()
+        self.t = t
+
+    def forward(self, h):
+        return h * self.t
+
+
+class Applying(nn.Linear):
+    def forward(self, x, function):
+        return function(super().forward(x)).square().mean()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [frozen, Scaling, lambda t: Scaling(t).forward, lambda t: functools.partial(Scaling(t))],
+    ids=["weights", "attribute", "method", "partial"],
+)
+def test_arguments_that_print_alike_get_their_own_programs(build):
+    functions, plain = [build(2), build(3)] * 2, Applying(4, 4)
+
+    def run():
+        model = mw.parallelize(copy.deepcopy(plain), (X["x"], functions[0]), capture="always")
+        return [model.step(X["x"], function).item() for function in functions]
+
+    expected = [plain(X["x"], function).item() for function in functions]
+    assert mw.simulate(run, 1) == [pytest.approx(expected)]
+
+
+def test_equal_modules_without_weights_share_a_program():
+    assert len({flatten(nn.CrossEntropyLoss(ignore_index=0))[1].outline for _ in range(2)}) == 1
+
+
 def statement(text, file="body.py"):
     """A body that runs one statement."""
     scope = {}
@@ -478,6 +562,7 @@ OTHER_EFFECTS = [
     ("from time import perf_counter; h = h * perf_counter()", "reads a clock"),
     ("torch.manual_seed(0)", "seeds"),
     ("print(h.shape)", "prints"),
+    ("h = h * len(pathlib.Path(__file__).read_text())", "opens a file"),
     ("h = h * (m.linear.bias.grad is None)", "`linear.bias.grad`"),
     ("m.total = h.sum(0)", "with a gradient in `total`"),
 ]

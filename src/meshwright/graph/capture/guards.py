@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import gc
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import chain, compress, repeat
-from types import MethodType
+from itertools import chain, compress, islice, repeat
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,11 +19,13 @@ from torch import nn
 from meshwright import _torch
 from meshwright.graph.capture.tracing import state
 from meshwright.graph.capture.tracing.objects import Getter
-from meshwright.graph.capture.tracing.owners import is_meshwrights
+from meshwright.graph.capture.tracing.owners import Owner, file_owner, is_meshwrights
 from meshwright.graph.capture.tracing.reads import Read, Reads
 from meshwright.graph.capture.tracing.state import MISSING, same
 
 _type_of = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+# Clearing a cache removes every entry, so a few of them are enough to notice it.
+_GUARDED_RESULTS = 4
 
 
 class Autocast(NamedTuple):
@@ -59,7 +62,7 @@ class Guards:
         """`valued` has the ids of the plain tensors whose values Python read."""
         by_getter: dict[Getter, list[Read]] = defaultdict(list)
         absent: list[Read] = []
-        for read in reads.single.values():
+        for read in chain(reads.single.values(), *map(_cached_results, reads.used_caches)):
             is_absent = read.getter is dict.get and not dict.__contains__(read.holder, read.key)
             (absent if is_absent and read.key != "forward" else by_getter[read.getter]).append(read)
         self._autocast, self._default_dtype = Autocast.now(), torch.get_default_dtype()
@@ -85,6 +88,26 @@ class Guards:
             if (failure := check()) is not None:
                 return failure
         return None
+
+
+def _cached_results(cache: Any) -> list[Read]:
+    """List the entries of a user's `lru_cache`, so that `cache_clear()` fails a guard."""
+    function, usage = cache.__wrapped__, cache.cache_info()
+    if type(function) is not FunctionType:
+        return []
+    code = function.__code__
+    # A full cache also loses entries to calls with other arguments.
+    evicts = usage.currsize == usage.maxsize and code.co_argcount + code.co_kwonlyargcount > 0
+    if evicts or file_owner(code.co_filename) is not Owner.USER:
+        return []
+    held = gc.get_referents(cache)
+    tables = (each for each in held if type(each) is dict and each is not vars(cache))
+    name = f"{function.__name__}()"
+    return [
+        Read(dict.get, table, key, name)
+        for table in tables
+        for key in islice(table, _GUARDED_RESULTS)
+    ]
 
 
 class _Values:
@@ -218,7 +241,7 @@ class _Registered:
 
 
 class _Tensor:
-    """A plain tensor. The program holds it, and so sees its present values, but Python did not."""
+    """A plain tensor. Programs see its present values, so those matter only if Python read them."""
 
     def __init__(self, name: str, tensor: torch.Tensor, by_value: bool) -> None:
         self._name, self._tensor, self._type = name, tensor, _type_of(tensor)

@@ -83,8 +83,9 @@ def _steps(code: CodeType) -> list[_Step]:
 
 
 def _statements(steps: list[_Step]) -> list[list[Expr]]:
-    """What each step does."""
-    # At the start of its line, an "early" variable does not yet have the value that is loaded.
+    """List the statements that each step completes."""
+    # Statements are evaluated as their line starts. That is too early for a variable that the line
+    # stores and then loads, so its value counts as unknown.
     stored, early = set(), set()
     for index, step in enumerate(steps):
         if step.op in ("STORE_FAST", "STORE_DEREF"):
@@ -123,8 +124,10 @@ class _Stack:
             push(_UNKNOWN)
         elif op in ("LOAD_CONST", "LOAD_SMALL_INT"):
             push(Expr("constant", argument))
-        elif op in ("LOAD_GLOBAL", "LOAD_NAME"):
+        elif op == "LOAD_GLOBAL":
             push(Expr("variable", argument))
+        elif op == "LOAD_NAME":
+            push(Expr("name", argument))
         elif op in ("LOAD_ATTR", "LOAD_METHOD"):
             push(Expr("attribute", argument, pop(1)))
         elif op == "LOAD_SUPER_ATTR":
@@ -191,7 +194,7 @@ class _Stack:
             self._top.append(Expr("result", None, (callee,)))
 
     def _compute(self, expr: Expr) -> None:
-        """It may change something, so it is evaluated now as well as where its result is used."""
+        """Push an expression that may have effects, and so must be evaluated even if unused."""
         self._emit("look", expr)
         self._top.append(expr)
 

@@ -33,11 +33,11 @@ _CLOCKS = [
 ] + [time.localtime, time.gmtime, time.strftime, time.ctime]
 _CLOCKS += [vars(datetime.datetime)["now"], vars(datetime.datetime)["utcnow"]]
 _CLOCKS += [vars(datetime.date)["today"]]
-# What calling these does that a program would not, by their ids.
+# The side effects of calling these functions, by their ids.
 _EFFECTS = {id(clock): "it reads a clock" for clock in _CLOCKS} | {
     id(os.urandom): "it draws random numbers from the system",
 }
-# The runtime and libraries call these for purposes of their own.
+# These count only in the user's code. The runtime and libraries call them for their own purposes.
 _USERS_EFFECTS = {
     id(print): "it prints",
     id(open): "it opens a file",
@@ -122,6 +122,11 @@ class Evaluator:
             value = self._reads.read(dict.get, namespace, name)
         return vars(builtins).get(name, UNKNOWN) if value is MISSING else value
 
+    def _name(self, expr: Expr) -> Any:
+        """Look up a name in `eval` or in a class's body, where it may be local or global."""
+        is_local = self._locals is not self.frame.f_globals and expr.detail in self._locals
+        return self._local(expr) if is_local else self._variable(expr)
+
     def _imported(self, expr: Expr) -> Any:
         level, names = self._values(expr)
         name = expr.detail if names else expr.detail.partition(".")[0]
@@ -139,7 +144,10 @@ class Evaluator:
         if _is_traced(function):
             return self.lookups.attribute_of_result(name)
         makes_new = type(function) is type and type(function.__new__) is not FunctionType
-        return UNKNOWN if makes_new and function is not type else self._get(UNKNOWN, name)
+        if makes_new and function is not type:
+            # The instance is new, but it may get the attribute from its class.
+            return self.lookups.escape(self.lookups.attribute(function, name))
+        return self._get(UNKNOWN, name)
 
     def _get(self, holder: Any, name: str, *, optional: bool = False) -> Any:
         if self._owner is Owner.RUNTIME and type(holder) is ModuleType:
@@ -202,7 +210,7 @@ class Evaluator:
         return UNKNOWN
 
     def _refuse_iterators(self, values: Iterable[Any]) -> None:
-        """This is stopped before it happens, since it could not be undone."""
+        """Raise before an old iterator is advanced, since that could not be undone."""
         for value in values:
             if id(value) in self.lookups.iterators:
                 raise CaptureError(f"it advances the iterator `{self._reads.name(value)}`")
@@ -217,8 +225,17 @@ class Evaluator:
     def _note_effect_of(self, function: Any) -> None:
         if id(function) in _EFFECTS:
             self.note(_EFFECTS[id(function)])
-        elif id(function) in _USERS_EFFECTS and self._owner is Owner.USER:
-            self.note(_USERS_EFFECTS[id(function)])
+        elif id(function) in _USERS_EFFECTS:
+            # `Path.read_text` and `np.load` open a file for their caller.
+            owner = self._owner_outside_runtime() if function is open else self._owner
+            if owner is Owner.USER:
+                self.note(_USERS_EFFECTS[id(function)])
+
+    def _owner_outside_runtime(self) -> Owner:
+        frame = self.frame
+        while frame.f_back and file_owner(frame.f_code.co_filename) is Owner.RUNTIME:
+            frame = frame.f_back
+        return file_owner(frame.f_code.co_filename)
 
     def _call(self, expr: Expr) -> Any:
         callee = expr.operands[0]
@@ -257,8 +274,12 @@ class Evaluator:
         if function is globals:
             self._reads.meet_namespace(self.frame.f_globals, "")
             return self.frame.f_globals
+        if function is locals or (function is vars and not arguments):
+            for value in list(self._locals.values()):
+                self.lookups.escape(value)
+            return UNKNOWN
         if function is vars:
-            return self._get(first, "__dict__") if arguments else UNKNOWN
+            return self._get(first, "__dict__")
         if id(function) in _ATTRIBUTE_READERS:
             self._escape(arguments[2:])
             if type(second) is str:
@@ -278,7 +299,7 @@ class Evaluator:
         return UNKNOWN if function is isinstance or function is id else MISSING
 
     def _write(self, expr: Expr) -> None:
-        """A write counts as a read too: a program repeats it only by finding the value there."""
+        """Record a write, and a read too: programs skip it, so the value must be there already."""
         (target,) = expr.operands
         values = self._values(target)
         if target.kind == "attribute":
@@ -326,7 +347,9 @@ def _has_dicts_get(holder: Any) -> bool:
     return issubclass(type(holder), dict) and type(holder).get is dict.get
 
 
-_EXPRESSIONS = "unknown constant local variable imported attribute item operation text call result"
+_EXPRESSIONS = (
+    "unknown constant local variable name imported attribute item operation text call result"
+)
 _STATEMENTS = "look use contains write write_cell"
 _METHODS = {
     kind: getattr(Evaluator, f"_{kind}") for kind in f"{_EXPRESSIONS} {_STATEMENTS}".split()

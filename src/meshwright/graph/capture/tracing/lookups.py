@@ -80,11 +80,12 @@ class Lookups:
         self.used_tensors: set[int] = set()
         self.read_tensors: set[int] = set()
         self._escaped: dict[int, Any] = {}
+        # The names that were read from unknown objects, and so act as wildcards.
         self._wild: set[str] = set()
-        # The wild names whose absence the code allows for.
+        # Those among them whose absence the code allows for.
         self._optional: set[str] = set()
         self._everything_is_wild = False
-        # The same for the objects that Python functions returned.
+        # What Python functions returned, and the names that were read straight from a call.
         self._returned: dict[int, Any] = {}
         self._read_of_results: set[str] = set()
         # The escaped iterators that are written in C, of which no copy can be taken.
@@ -93,6 +94,7 @@ class Lookups:
         self._class_attributes: dict[tuple[int, int, str], dict[str, Any] | None] = {}
 
     def attribute(self, holder: Any, name: str, *, optional: bool = False) -> Any:
+        """Read `holder.name`. It is `optional` if the code allows for its absence."""
         if holder is UNKNOWN:
             if name not in (self._optional if optional else self._wild):
                 self._wild.add(name)
@@ -128,8 +130,14 @@ class Lookups:
         return UNKNOWN
 
     def returned(self, result: Any) -> None:
+        """Note a Python function's result, of which its caller may read attributes."""
         if type(result) is ModuleType:
             self.reads.meet_root(result, "")
+        if not self.reads.is_watched(result):
+            # A new object still gets attributes from its class.
+            result = type(result)
+            if class_owner(result) is Owner.RUNTIME:
+                return
         if self.reads.is_watched(result) and id(result) not in self._returned:
             self._returned[id(result)] = result
             for name in list(self._read_of_results):
@@ -145,7 +153,9 @@ class Lookups:
         if issubclass(kind, type):
             reads.meet_class(holder)
             found = self._inherited(holder, name, after)
-            return UNKNOWN if found is MISSING else self._bound(found, MISSING, holder)
+            if found is MISSING:  # the metaclass may have it
+                return self.escape(self._inherited(kind, name))
+            return self._bound(found, MISSING, holder)
         if id(holder) in reads.fakes and not hasattr(torch.Tensor, name):
             return reads.read_mark(holder, name)
         found = self._inherited(kind, name, after)
@@ -171,7 +181,7 @@ class Lookups:
         return found if found is MISSING else self._bound(found, holder, kind)
 
     def registered(self, module: nn.Module, name: str) -> Any:
-        """A parameter, buffer or submodule."""
+        """Read a parameter, a buffer or a submodule, as `nn.Module.__getattr__` does."""
         for key in _torch.REGISTERED_TABLES:
             table = vars(module).get(key, {})
             if name in table:
@@ -255,6 +265,8 @@ class Lookups:
                     self._read_all_wild(escaped)
             return
         holder = referent_of(holder)
+        if type(holder) is ModuleType:
+            self.reads.meet_root(holder, "")
         self.escape(holder)
         if self.reads.is_watched(holder):
             for slot in state.slots_of(type(holder)):
@@ -294,7 +306,7 @@ class Lookups:
         return UNKNOWN
 
     def escape(self, value: Any, depth: int = 2) -> Any:
-        """The code may do anything with this object. Gives UNKNOWN."""
+        """Record that the code may do anything with this object. Returns UNKNOWN."""
         kind, reads = type(value), self.reads
         if kind in ATOMS or value is UNKNOWN:
             return UNKNOWN
@@ -332,6 +344,7 @@ class Lookups:
                     self.escape(member)
         elif kind is LRU_CACHE:
             # Its results may be read. That its table grows changes nothing.
+            reads.used_caches.append(value)
             for member in inside(value):
                 for result in list(member.values()) if type(member) is dict else [member]:
                     reads.meet_root(result, f"{reads.name(value)}()")

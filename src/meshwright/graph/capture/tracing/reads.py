@@ -66,6 +66,8 @@ class Registered(NamedTuple):
 
 
 class Reads:
+    """What one run of a model read, with copies from which its changes are found and undone."""
+
     def __init__(self, model: nn.Module) -> None:
         self.single: dict[tuple[int, Hashable], Read] = {}
         # Containers and arrays of which everything may have been read, by id.
@@ -74,7 +76,9 @@ class Reads:
         self.tensors: dict[int, torch.Tensor] = {}
         # Old functions that have not run yet, by their code's id, which is all that a frame tells.
         self.functions: dict[int, list[FunctionType]] = defaultdict(list)
+        # Old functions under `lru_cache`, by their code's id, and those that may have been called.
         self.caches: dict[int, Any] = {}
+        self.used_caches: list[Any] = []
         # The qualified names of the classes that forward itself defined.
         self.new_classes: set[str] = set()
         # Who wrote, by the holder's id (0 if unknown) and the key (MISSING if unknown).
@@ -130,7 +134,7 @@ class Reads:
         self.fakes = {id(_registered(each.module, each.key)): each for each in self._registered}
 
     def read_mark(self, fake: torch.Tensor, name: str) -> Any:
-        """An attribute that the user may have put on a registered tensor. Its fake gets it too."""
+        """Read a custom attribute of a parameter or a buffer, and give it to the fake too."""
         module, key, path, real = self.fakes[id(fake)]
         place = id(module), (key, name)
         if place not in self.single:
@@ -158,7 +162,7 @@ class Reads:
         return id(value) in self._names and id(value) not in self._exempt
 
     def ignore(self, holder: Any, key: Hashable) -> None:
-        """This attribute is scratch space. It is restored, but neither guarded nor reported."""
+        """Treat an attribute as scratch space: restored, but neither guarded nor reported."""
         self._scratch.add((id(holder), key))
         self._exempt_keys.add((id(holder), key))
         self.single.pop((id(holder), key), None)
@@ -190,7 +194,7 @@ class Reads:
                     self.add_old(gc.get_referents(value))
 
     def pass_through(self, value: Any) -> None:
-        """Meshwright's own code has this object. It may hand on what is in it."""
+        """Mark an object's contents as old, since Meshwright's code may hand them to the user's."""
         if id(value) in self._old and id(value) not in self._passed:
             self._passed.add(id(value))
             if not issubclass(type(value), (type, ModuleType, nn.Module, torch.Tensor)):
@@ -219,7 +223,7 @@ class Reads:
         self.meet_root(namespace, name)
 
     def meet(self, value: Any, name: str) -> None:
-        """The code has come upon this object. If it is old, copy its contents."""
+        """Name an old object and copy its contents, the first time that the code comes upon it."""
         if id(value) in self._names or id(value) not in self._old or value is sys.modules:
             return
         kind = type(value)
@@ -275,7 +279,7 @@ class Reads:
         return value
 
     def accept_others_changes(self) -> None:
-        """Imports, warnings and other threads change modules' globals. That is left as it is."""
+        """Update the copies with what imports, warnings and other threads have changed."""
         for holder, copy in self._copies.values():
             is_globals = id(holder) in self._namespaces and "__builtins__" in copy
             if is_globals or isinstance(holder, type):
@@ -325,6 +329,6 @@ def _read_mark(module: nn.Module, keys: tuple[str, str], default: Any) -> Any:
 
 
 def _is_pythons_own(key: Any, value: Any) -> bool:
-    """Imports, warnings and copying note things in modules and classes."""
+    """Whether an import, a warning or `copy` put this into a module or a class."""
     notes = ("__warningregistry__", "__slotnames__", "__annotations__")
     return type(key) is str and (key in notes or issubclass(type(value), ModuleType))

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from types import FrameType, FunctionType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -59,6 +59,8 @@ _SWITCHING_IS_CHEAP = sys.version_info < (3, 12)
 
 
 class Tracer:
+    """The trace function. It has each line evaluated just before that line runs."""
+
     def __init__(self, reads: Reads) -> None:
         self.evaluator = Evaluator(reads)
         # The caches of `functools` that were given a fake tensor.
@@ -155,7 +157,9 @@ class Tracer:
                     self.spoiled_caches.append(cache)
                 else:  # it outlives the call, like any other result in that cache
                     self._reads.meet_root(result, f"{frame.f_code.co_name}()")
-                    self.evaluator.lookups.escape(result)
+            # It may be one of the arguments, as with `typing.cast`, and no traced line shows that.
+            if type(result) is not ModuleType:
+                self.evaluator.lookups.escape(result)
             self.evaluator.lookups.returned(result)
         return self._on_skipped
 
