@@ -73,6 +73,27 @@ def by_frequency(m, s, y):
     return (s * F.embedding(y, m.head.weight[:, :3], scale_grad_by_freq=True)).mean()
 
 
+def time_major(s):
+    return torch.stack([s, s.cos()])
+
+
+def batch_norm_by_call(*training):
+    def loss(m, s, y):
+        m.calls = getattr(m, "calls", -1) + 1
+        flag = training[m.calls]
+        return F.batch_norm(s, torch.zeros(3), torch.ones(3), training=flag).exp().mean()
+
+    return loss
+
+
+def largest_is_nan(m, s, y):
+    return s.mean() * torch.where(y == 2, math.nan, s[:, 0].detach()).max().nan_to_num(5.0)
+
+
+def class_counts(y):
+    return torch.bincount(y, minlength=3)
+
+
 # These stay on each rank's own rows.
 JOINED = {
     "tensor of len": lambda m, s, y: s.square().sum() / torch.tensor(len(s)),
@@ -89,6 +110,12 @@ JOINED = {
     "sum over copies": lambda m, s, y: s.repeat(2, 1).view(2, -1, 3).sum(0).square().mean(),
     "counted in a buffer": counted_in_a_buffer,
     "mean of the last call": mean_of_the_last_call,
+    "triplets by time": lambda m, s, y: F.triplet_margin_loss(*map(time_major, (s, 2 * s, -s))),
+    "batch norm turned off": batch_norm_by_call(True, True, False, False, True),
+    "batch norm turned on": batch_norm_by_call(False, False, True, True, False),
+    "largest is NaN": largest_is_nan,
+    "contains": lambda m, s, y: s.mean() if 2 in y else s.square().mean(),
+    "equal": lambda m, s, y: s.mean() if torch.equal(y % 2, y) else s.square().mean(),
 }
 OTHERS = {
     "filled": lambda m, s, y: (s[:, 0] * torch.full((s.shape[0],), 1 / s.shape[0])).sum(),
@@ -112,6 +139,14 @@ OTHERS = {
     "clipping function": lambda m, s, y: F.cross_entropy(Clipped.apply(s), y),
     "by frequency": by_frequency,
     "counted for the next call": counted_for_the_next_call,
+    "batchmean by time": lambda m, s, y: F.kl_div(
+        *[time_major(s).exp()] * 2, reduction="batchmean"
+    ),
+    "histogram of its own range": lambda m, s, y: (s * torch.histc(s.detach(), 3)).mean(),
+    "absent classes": lambda m, s, y: s.masked_fill(class_counts(y) == 0, -9.0).mean(),
+    "counts as weights": lambda m, s, y: F.cross_entropy(s, y, weight=1 / (1 + class_counts(y))),
+    "count of each row's class": lambda m, s, y: (s[:, 0] / class_counts(y)[y]).mean(),
+    "has the largest label": lambda m, s, y: (s[:, 0] * (y == y.max())).mean(),
 }
 SHARES = [(4, 4), (4, 4), (4, 4), (1, 7), (5, 3)]
 
@@ -144,6 +179,19 @@ def test_the_result_is_one_devices(name):
     assert not [each for each in told if "runs eagerly" not in each] or name in OTHERS, told
     assert not any("may differ" in each for each in told), told
     assert len.__module__ == "builtins"
+
+
+def test_made_up_rows_stay_out_of_a_wide_minimum():
+    def loss(m, s, y):
+        return (s.repeat(1, 8) * y[:, None].float().expand(-1, 24).amin(0)).mean()
+
+    batch = BATCH | {"y": BATCH["y"] + 5}
+
+    def train():
+        model = mw.parallelize(Uncapturable(loss), mine(batch))
+        return model.step(**split(batch, (8, 0))), gradients_of(model)
+
+    assert_close(recorded(train)[0], [one_device(Scored(loss), batch)] * 2)
 
 
 def test_random_numbers_that_differ_between_ranks_are_named():

@@ -20,8 +20,9 @@ from meshwright.train.eager.rendezvous import Need, Rendezvous
 _IN_A_MESSAGE = 16  # a tensor with no more elements travels in the control message
 _COMBINED: Mapping[str, Callable[[Any], Any]] = {
     "sum": sum,
-    "max": max,
-    "min": min,
+    # Python's own `max` and `min` skip a NaN unless it comes first.
+    "max": lambda numbers: max(numbers, key=lambda n: (math.isnan(n), n)),
+    "min": lambda numbers: min(numbers, key=lambda n: (not math.isnan(n), n)),
     "any": any,
     "all": all,
 }
@@ -149,8 +150,18 @@ def _mean_on_device(part: Tensor, weight: Scalar) -> tuple[Tensor, Scalar, Scala
     return (sums[:-1] / total).to(part.dtype).view(part.shape), ratio(own, total), total
 
 
+def _neutral(op: str, dtype: torch.dtype) -> float:
+    """The value that leaves a `max` or a `min` unchanged."""
+    if dtype.is_floating_point:
+        return -math.inf if op == "max" else math.inf
+    if dtype == torch.bool:
+        return op == "min"
+    return torch.iinfo(dtype).min if op == "max" else torch.iinfo(dtype).max
+
+
 def _reduced(part: Tensor, scale: float, op: str) -> Tensor:
     if op not in ("sum", "mean"):
+        part = part if scale else torch.full_like(part, _neutral(op, part.dtype))
         return all_reduce(part, cast(ReduceOp, op))
     wide = part.to(torch.promote_types(part.dtype, torch.float32)) if op == "mean" else part
     scaled = torch.zeros_like(wide) if not scale else wide if scale == 1 else wide * scale

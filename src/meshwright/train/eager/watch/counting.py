@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from meshwright._torch import storage_id
-from meshwright.graph.capture.tracing.owners import Owner, file_owner
 from meshwright.train.eager.rendezvous import Need
 from meshwright.train.eager.watch import chance, counts
 from meshwright.train.eager.watch.counts import Count
@@ -23,6 +22,7 @@ from meshwright.train.eager.watch.numbers import (
     SCALES,
     Numbers,
     Place,
+    is_users,
 )
 from meshwright.train.eager.watch.rows import Other, PartialOverRows, RowDim
 from meshwright.train.eager.watch.tracker import Tracker
@@ -78,8 +78,8 @@ class Counting:
         Beside inputs with rows or lengths of their own, it counts this rank's segments or
         positions.
         """
-        is_users = file_owner(frame.f_code.co_filename) is Owner.USER
-        return self.tags[tensor].op in ("max", "min") and self._is_one_batch and is_users
+        is_extreme = self.tags[tensor].op in ("max", "min")
+        return is_extreme and self._is_one_batch and is_users(frame.f_code)
 
     def number(self, name: str, tag: PartialOverRows, value: Any) -> Any:
         if tag.op == "max":  # such as the last of this rank's segments
@@ -164,8 +164,7 @@ class Counting:
     def indexed(self, name: str, args: Any, kwargs: Any, frame: FrameType) -> None:
         """Libraries work in chunks, and are written for any number of rows."""
         tensor, rows, own = args[0], self.tags[args[0]], self._rows
-        is_users = file_owner(frame.f_code.co_filename) is Owner.USER
-        if not (is_users and rows.main and tensor.is_floating_point()):
+        if not (is_users(frame.f_code) and rows.main and tensor.is_floating_point()):
             return
         taken, length = chance.taken_of_rows(name, args, kwargs, rows.dim), tensor.shape[rows.dim]
         if not rows.in_order:
@@ -184,7 +183,7 @@ class Counting:
         if isinstance(tag, RowDim) and tag.in_order and numbers.is_floating_point():
             self.escapes.complain("the rows are numbered")
         if isinstance(tag, RowDim):
-            self.tags[numbers] = tag._replace(numbers=tag.in_order)
+            self.tags[numbers] = tag._replace(index_only=tag.in_order)
 
 
 def sizes_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[int]:

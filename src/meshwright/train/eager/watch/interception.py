@@ -55,7 +55,8 @@ class Sites:
     acts: dict[Site, bool] = field(default_factory=dict)
     """Whether any call from this site needs an action."""
     actions: dict[Hashable, Action] = field(default_factory=dict)
-    """By the whole stack, since one helper may serve rows and weights alike."""
+    """By the whole stack, since one helper may serve rows and weights alike, and by the
+    function's `training` argument."""
     outputs: dict[Hashable, int | str] = field(default_factory=dict)
     """By an output's path: its row dim, or the op that joins it."""
     probed: set[Hashable] = field(default_factory=set)
@@ -93,6 +94,10 @@ def caller() -> FrameType:
     return frame.f_back.f_back if frame.f_code is FORWARDS_TO_MODES else frame  # type: ignore[union-attr, return-value]
 
 
+def action_key(stack: Hashable, kwargs: Any) -> Hashable:
+    return stack, bool(kwargs and kwargs.get("training"))
+
+
 class Interceptor(TorchFunctionMode):
     """Runs the model's code on what an earlier, watched call has found."""
 
@@ -126,7 +131,7 @@ class Interceptor(TorchFunctionMode):
         if acts is False or self.is_new_path or self.problem:
             return function(*args, **kwargs) if kwargs else function(*args)
         stack, checkpoints = self._stack(frame, function)
-        if (action := self.sites.actions.get(stack)) is None:
+        if (action := self.sites.actions.get(action_key(stack, kwargs))) is None:
             self.is_new_path, action = True, NOTHING
             self.on_new_path()
         self._entry = Entry(action, self.draws.count, [])
@@ -183,7 +188,9 @@ class Interceptor(TorchFunctionMode):
                 args[position] = self._join(number, op, need).item()
         return args
 
-    def _join_result(self, op: str, name: str, args: Any, kwargs: Any, result: Tensor) -> Tensor:
+    def _join_result(self, op: str, name: str, args: Any, kwargs: Any, result: Any) -> Any:
+        if isinstance(result, bool):
+            return bool(self._join(torch.tensor(result, device="cpu"), op, Need.OPTIONAL))
         if op == "mean":
             return self._join(result, op, Need.WANTED, reductions.terms(name, args, kwargs, result))
         return self._join(result, op, Need.OPTIONAL if op in ("any", "all") else Need.WANTED)

@@ -55,7 +55,7 @@ class Numbers:
     @property
     def in_doubt(self) -> Seen:
         """What was passed by suspect lines, and by the user's if those could know the rows."""
-        knows = bool(self._exposed) or any(map(_is_users, self._counts))
+        knows = bool(self._exposed) or any(map(is_users, self._counts))
         return {
             place: values
             for place, values in self.seen.items()
@@ -70,7 +70,7 @@ class Numbers:
 
     def exposed(self, frame: FrameType) -> None:
         """This function has taken values of this rank's rows out of their tensor."""
-        if _is_users(frame.f_code):
+        if is_users(frame.f_code):
             self._exposed.add(frame.f_code)
 
     def passed(
@@ -98,7 +98,7 @@ class Numbers:
         if frame.f_code in self._exposed:
             for each in data if isinstance(data, list | tuple) else [data]:
                 self._require_setting(each, frame)
-        if _is_users(frame.f_code):
+        if is_users(frame.f_code):
             with real_tensors():
                 self._note((tuple(result.shape), checksum(result)), frame)
 
@@ -121,7 +121,7 @@ class Numbers:
             self._suspects.add(place)
 
     def _note(self, value: Hashable, frame: FrameType) -> None:
-        if _is_users(frame.f_code):
+        if is_users(frame.f_code):
             self.seen[frame.f_code.co_filename, frame.f_lineno].add(value)
 
     def _require_setting(self, value: object, frame: FrameType) -> None:
@@ -159,7 +159,8 @@ def _settings(frame: FrameType) -> Iterator[object]:
         yield from (held if isinstance(held, dict) else getattr(held, "__dict__", {})).values()
 
 
-def _is_users(code: CodeType) -> bool:
+def is_users(code: CodeType) -> bool:
+    """Whether this is the user's own code, and not an installed library's."""
     return file_owner(code.co_filename) is Owner.USER
 
 

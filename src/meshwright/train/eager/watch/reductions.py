@@ -11,12 +11,15 @@ from torch import Tensor
 
 from meshwright.comm.scalars import Scalar, scalar
 
+# These give a Python bool, so no tag shows that it was reduced over the rows.
+PREDICATES = {"equal": "all", "allclose": "all", "__contains__": "any"}
 _OPS = {
     **dict.fromkeys(("sum", "nansum", "count_nonzero", "bincount", "histc"), "sum"),
     **dict.fromkeys(("matmul", "__matmul__", "mm", "mv", "dot"), "sum"),
     **dict.fromkeys(("max", "amax"), "max"),
     **dict.fromkeys(("min", "amin"), "min"),
     **{name: name for name in ("mean", "any", "all")},
+    **PREDICATES,
 }
 _CLASSIFYING = ("cross_entropy", "nll_loss")
 _PER_ELEMENT = (
@@ -24,7 +27,7 @@ _PER_ELEMENT = (
     *("binary_cross_entropy", "binary_cross_entropy_with_logits", "poisson_nll_loss"),
     *("gaussian_nll_loss", "hinge_embedding_loss", "margin_ranking_loss"),
 )
-_PER_ROW = (
+_PER_VECTOR = (
     *("cosine_embedding_loss", "triplet_margin_loss", "multi_margin_loss"),
     *("multilabel_margin_loss", "multilabel_soft_margin_loss"),
 )
@@ -32,7 +35,7 @@ _PER_ROW = (
 
 def joining_op(name: str, kwargs: Mapping[str, Any]) -> str | None:
     """How the ranks' results of this function combine, if they do."""
-    if name not in (*_CLASSIFYING, *_PER_ELEMENT, *_PER_ROW, "ctc_loss"):
+    if name not in (*_CLASSIFYING, *_PER_ELEMENT, *_PER_VECTOR, "ctc_loss"):
         return _OPS.get(name)
     old_style = kwargs.get("size_average") is not None or kwargs.get("reduce") is not None
     weighted = name in ("mse_loss", "l1_loss") and kwargs.get("weight") is not None
@@ -48,7 +51,9 @@ def terms(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Ten
         return first.numel() // max(result.numel(), 1)
     if name == "ctc_loss":
         return first.shape[1]
-    if name in _PER_ROW or kwargs.get("reduction") == "batchmean":
+    if name in _PER_VECTOR:
+        return math.prod(first.shape[:-1])
+    if kwargs.get("reduction") == "batchmean":
         return len(first)
     target: Tensor = args[1]
     if name not in _CLASSIFYING:

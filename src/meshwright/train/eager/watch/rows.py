@@ -33,8 +33,10 @@ class RowDim(NamedTuple):
     """False once entries were picked or sorted, as tokens are for an expert."""
     main: bool = True
     """False for an input with a number of rows of its own, such as image patches."""
-    numbers: bool = False
-    """Whether its values are row numbers, which count from this rank's first row."""
+    index_only: bool = False
+    """Whether its values hold for this rank alone, as row numbers that start at its first do."""
+    is_sorted: bool = False
+    """Whether its entries stand where a sort put them, which depends on the other rows."""
 
 
 class PartialOverRows(NamedTuple):
@@ -92,13 +94,18 @@ def follow_rows(
 ) -> list[Tag]:
     """The tags of an op's results. `given` has its operands in order, some with rows."""
     tags, name = _follow(op, args, kwargs, given, out), op_name(op)
-    numbered = any(isinstance(tag, RowDim) and tag.numbers for _, tag in given)
-    if not numbered or name in _PUTS or (name in _PICKS and given[0][1] is not None):
+    rowed = [tag for _, tag in given if isinstance(tag, RowDim)]
+    pairs_entries = name not in _PICKS | _PUTS and out[0].is_floating_point()
+    in_place = any(rows.in_order and rows.main for rows in rowed)
+    if pairs_entries and in_place and any(rows.is_sorted for rows in rowed):
+        raise RowsMeet
+    index_only = any(isinstance(tag, RowDim) and tag.index_only for _, tag in given)
+    if not index_only or name in _PUTS or (name in _PICKS and given[0][1] is not None):
         return tags
-    # Row numbers are harmless only on their way to becoming an index.
+    # Such values are harmless only on their way to becoming an index.
     if any(result.is_floating_point() or result.dtype == torch.bool for result in out):
         raise RowsMeet
-    return [tag._replace(numbers=True) if isinstance(tag, RowDim) else tag for tag in tags]
+    return [tag._replace(index_only=True) if isinstance(tag, RowDim) else tag for tag in tags]
 
 
 def _follow(
@@ -124,7 +131,7 @@ def _follow(
     if name in _PICKS and (tag := _picks(name, args, given, out[0])):
         return [tag]
     if name in _PUTS and isinstance(given[0][1], RowDim):
-        return [given[0][1]]
+        return [given[0][1]._replace(is_sorted=False)]
     if name == "_grouped_mm" and given[0][0].ndim == 2 and given[1][0].ndim == 3:
         return [rows]
     if (rule := _rule(op, args, kwargs)) is None:
@@ -161,7 +168,9 @@ def _by_rule(
             if not books and (rows.main or (first.is_floating_point() and name not in _PIECES)):
                 raise RowsMeet
             same = name == "sort" and result.shape == first.shape
-            tags.append(_picked(result, rows.dim, rows) if same else Other.LOCAL)
+            # To sort a sort's indices gives the way back.
+            is_sorted = rows.main and not rows.is_sorted
+            tags.append(_picked(result, rows.dim, rows, is_sorted) if same else Other.LOCAL)
         elif places:
             at, dim, factor = places[0]
             copies = math.prod(rule.sizes[each] for each in dim[: dim.index(factor)])
@@ -217,10 +226,10 @@ def _broadcast(rowed: Iterable[tuple[int, Tensor, RowDim]], result: Tensor) -> T
     return max(moved, key=lambda rows: (rows.in_order, rows.main), default=Other.LOCAL)
 
 
-def _picked(result: Tensor, dim: int, rows: RowDim) -> Tag:
+def _picked(result: Tensor, dim: int, rows: RowDim, is_sorted: bool = False) -> Tag:
     if not result.ndim:
         return Other.LOCAL
-    return RowDim(dim, result.shape[dim], in_order=False, main=rows.main)
+    return RowDim(dim, result.shape[dim], in_order=False, main=rows.main, is_sorted=is_sorted)
 
 
 def _reshaped(
@@ -281,7 +290,8 @@ def _picks(name: str, args: Sequence[Any], given: Tagged, result: Tensor) -> Tag
     if masks or follows_data or not rows.main:
         if tag is None and rows.main and source.is_floating_point():
             raise RowsMeet  # a mask that knows the rows by their numbers
-        return _picked(result, at, rows) if span or name == "gather" else Other.LOCAL
+        is_sorted = isinstance(tag, RowDim) and tag.is_sorted
+        return _picked(result, at, rows, is_sorted) if span or name == "gather" else Other.LOCAL
     numbers = torch.arange(source.shape[rows.dim], device=index.device)
     along = tag.dim if isinstance(tag, RowDim) else 0
     if not index.ndim or index.shape[along] != len(numbers):

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
+from meshwright._frames import user_line
 from meshwright._torch import OpOverload
+from meshwright.graph.capture.tracing.owners import Owner, file_owner
 from meshwright.rules.operands import flat_outputs, substitute
 from meshwright.rules.table import decomposition_for
 from meshwright.train.eager.draws import ALIKE, OWN, Draw, Draws, is_random, undecomposed
@@ -30,6 +32,7 @@ from meshwright.train.eager.watch.rows import (
 
 _KEEPS_SUMS = {"clone", "_to_copy", "detach", "alias", "stack", "cat"}
 _SCALES = {"mul", "div"}
+_INDEX_TYPES = (torch.int32, torch.int64)
 # These may fail on one rank's rows though they work on the global batch.
 _NEED_ENOUGH_ROWS = {"topk", "kthvalue", "select"}
 
@@ -107,11 +110,9 @@ class Tracker(_torch.TorchDispatchMode):
     ) -> None:
         tags, name = [tag for _, tag in given if tag is not None], op_name(op)
         has_rows = any(isinstance(tag, RowDim) for tag in tags)
-        in_floats = out[0].is_floating_point() and torch.Tag.pointwise in op.tags
-        partial = any(
-            isinstance(tag, PartialOverRows) and t.dtype != torch.bool for t, tag in given
-        )
-        if in_floats and partial and (has_rows or any(map(_is_global, tags))):
+        partials = [(t, tag) for t, tag in given if isinstance(tag, PartialOverRows)]
+        meets_batch = has_rows or any(map(_is_global, tags))
+        if meets_batch and any(_is_used_as_value(op, *each, out[0]) for each in partials):
             self.escapes.complain(f"{name} uses a value that is reduced over the rows")
         results: Sequence[Tag | None]
         if any(isinstance(tag, OneRow) for tag in tags) and not name.startswith("new_"):
@@ -122,6 +123,12 @@ class Tracker(_torch.TorchDispatchMode):
             self.feeds_back |= any(t.requires_grad and _is_global(tag) for t, tag in given)
             results = self._with_rows(op, args, kwargs, given, out)
             self.reduced |= any(isinstance(tag, PartialOverRows) for tag in results)
+            if partials and out[0].dtype in _INDEX_TYPES and _in_users_code():
+                # `counts[labels]` or `labels - labels.min()` may be an index, but not a value.
+                results = [
+                    tag._replace(index_only=True) if isinstance(tag, RowDim) else tag
+                    for tag in results
+                ]
         self._follow_running_counts(op, name, given, out[0], results)
         for tensor, tag in zip(out, results):
             if tag is not None:
@@ -204,6 +211,27 @@ class Tracker(_torch.TorchDispatchMode):
 
 def _is_global(tag: Tag | None) -> bool:
     return tag is Other.TOTAL or tag is Other.GLOBAL
+
+
+def _in_users_code() -> bool:
+    return file_owner(user_line().rpartition(":")[0]) is Owner.USER
+
+
+def _is_used_as_value(op: OpOverload, part: Tensor, tag: PartialOverRows, result: Tensor) -> bool:
+    """Whether an op needs the global value of `part`, which is reduced over this rank's rows.
+
+    This rank's own value will do for a size or an index, and for a library's shortcuts.
+    """
+    is_pointwise, is_mask = torch.Tag.pointwise in op.tags, part.dtype == torch.bool
+    if result.dtype == torch.bool:  # as in `labels == labels.max()`
+        return is_pointwise and tag.op in ("max", "min") and _in_users_code()
+    if not result.is_floating_point():
+        return False
+    if is_pointwise and not is_mask:
+        return True
+    # One with a gradient is a parameter that this rank's rows have picked, such as an expert's.
+    is_value = is_mask or (part.is_floating_point() and not part.requires_grad)
+    return is_value and op_name(op) != "index" and _in_users_code()
 
 
 def _without_rows(op: OpOverload, name: str, given: Tagged) -> Tag | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from meshwright._torch import in_custom_function
 from meshwright.rules.operands import flat_outputs
@@ -34,9 +35,10 @@ from meshwright.train.eager.watch.interception import (
     Function,
     Interceptor,
     Sites,
+    action_key,
     caller,
 )
-from meshwright.train.eager.watch.numbers import FROM_DATA, Numbers, changed
+from meshwright.train.eager.watch.numbers import FROM_DATA, Numbers, changed, is_users
 from meshwright.train.eager.watch.rows import Other, PartialOverRows, RowDim, Tag, is_local
 from meshwright.train.eager.watch.tracker import Tracker
 
@@ -119,12 +121,15 @@ class Watch(Interceptor):
         site = id(frame.f_code), frame.f_lineno, function
         self._entry = self._entry._replace(action=action)
         self._log(site, checkpoints)
-        self._acts[site] = self._acts.get(site, False) or action != NOTHING
-        known = self.sites.actions.setdefault(stack, action)
+        # The user's own flag may turn a frozen batch norm on. A module's is in the call's kind.
+        may_act = function is functional.batch_norm and is_users(frame.f_code)
+        self._acts[site] = self._acts.get(site, False) or action != NOTHING or may_act
+        key = action_key(stack, kwargs)
+        known = self.sites.actions.setdefault(key, action)
         both_draw = bool(known.draws and action.draws)
         self.is_ambiguous |= known[:2] != action[:2] or (both_draw and known != action)
         if action.draws:  # a rate of zero draws nothing, which is no contradiction
-            self.sites.actions[stack] = action
+            self.sites.actions[key] = action
         return result
 
     def _watch(
@@ -199,6 +204,10 @@ class Watch(Interceptor):
         self._note_numbers(name, rest, kwargs, args[0] if name == "setitem" else result, frame)
         if tracker.reduced:
             op, result = self._reduced(full_name, args, kwargs, result)
+        is_predicate = full_name in reductions.PREDICATES and is_users(frame.f_code)
+        if is_predicate and any(isinstance(self.counting.tag(each), RowDim) for each in args):
+            op = reductions.PREDICATES[full_name]
+            result = self._join_result(op, full_name, args, kwargs, result)
         return Action(operands, op, draws), result
 
     def _number(
@@ -223,6 +232,12 @@ class Watch(Interceptor):
                 self.escapes.complain("one_hot counts the classes among the rows")
         if name == "embedding" and is_local(first) and kwargs.get("scale_grad_by_freq"):
             self.escapes.complain("scale_grad_by_freq counts the tokens of all rows")
+        if name == "histc" and is_local(first):
+            bounds = dict(zip(("min", "max"), args[2:])) | kwargs
+            if bounds.get("min", 0) == bounds.get("max", 0):
+                self.escapes.complain("histc takes its range from the rows")
+        if kwargs.get("reduction") == "batchmean" and isinstance(first, RowDim) and first.dim != 0:
+            self.escapes.complain("batchmean divides by a dim that is not the rows")
         if name == "register_hook" and self.tags and (why := backward.in_hook(args[1])):
             self.escapes.problem = self.escapes.problem or why
 
