@@ -130,11 +130,11 @@ def test_gradients_mean_false_sums_the_ranks_losses(storage, micro_batches):
     def run():
         options = {"gradients_mean": False, "grad_accumulation_step": micro_batches}
         model = data_parallel(MLP.build(), **options, **storage)
-        model.step(**mine(batch, model))
-        return gradients(model)
+        return model.step(**mine(batch, model)), gradients(model)
 
     first, second = (one_device(MLP.build(), share(batch, rank, 2))[1] for rank in range(2))
-    assert_close(mw.simulate(run, 2)[1], {name: first[name] + second[name] for name in first})
+    summed = {name: first[name] + second[name] for name in first}
+    assert_close(mw.simulate(run, 2), [(one_device(MLP.build(), batch)[0], summed)] * 2)
 
 
 class Experts(nn.Module):

@@ -45,6 +45,8 @@ class Result(NamedTuple):
     """The global loss."""
     weight: Scalar | None = 1.0
     """The labels or rows that it is a mean over, by which micro-batches count; None for a sum."""
+    global_weight: Scalar | None = None
+    """What `value` is a mean over, where `weight` counts this rank's labels or rows alone."""
 
 
 class Unproven(Exception):
@@ -155,8 +157,7 @@ class Engine:
                 "detach it, or move what computes it into the model"
             )
         # A rank's own mean cannot be corrected once it has been added to the others'.
-        averages = context.gradients_mean or context._is_planned
-        reduce_each = context.grad_accumulation_shard and averages and self.store.is_cut
+        reduce_each = context.grad_accumulation_shard and reducer.averages and self.store.is_cut
         defers = reducer.defers and reducer.may_defer
         results: list[Result] = []
         weight: Scalar = 0.0
@@ -204,4 +205,5 @@ def _total(results: Sequence[Result]) -> Scalar:
         return sum(result.value for result in results if result.weight is None)
     if len(results) == 1:
         return results[0].value
-    return mean([(each.weight, each.value) for each in results if each.weight is not None])
+    weights = (r.weight if r.global_weight is None else r.global_weight for r in results)
+    return mean([(w, result.value) for w, result in zip(weights, results) if w is not None])

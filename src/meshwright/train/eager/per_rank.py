@@ -72,7 +72,7 @@ class LocalBatch:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._context = engine, engine.context
         model = engine.model
-        self._averages = self._context.gradients_mean or self._context._is_planned
+        self._averages = engine.reducer.averages
         self.shows_global_loss = self._context._is_planned
         """Whether a training call's `loss` has the global value, or this rank's own."""
         self._warned: set[str] = set()
@@ -148,13 +148,14 @@ class LocalBatch:
         for name in self._drift.compare([reports[rank].changes for rank in engine.data_ranks]):
             self._warn(f"`{name}` is updated from")
         engine.expect_backward(output)
-        scale, value, weight = self._weigh(report, reports)
+        scale, value, total = self._weigh(report, reports)
+        weight = total if self._averages or total is None else report.weight
         is_known = not isinstance(scale, Tensor)
         if loss is not None and loss.requires_grad and not (is_known and scale == 1):
             loss.register_hook(partial(_scaled, scale))
         # Hybrid mode's own collectives need every rank, whatever its weight.
         skips = stepping and is_known and not scale and not self._is_hybrid
-        return Result(output, None if skips else loss, value, weight), list(reports)
+        return Result(output, None if skips else loss, value, weight, total), list(reports)
 
     def _call(
         self, share: Share, footprint: Footprint, stepping: bool, together: bool
@@ -183,7 +184,7 @@ class LocalBatch:
         self._checked_gradients = True
 
     def _weigh(self, own: _LossReport, reports: Any) -> tuple[Scalar, Scalar, Scalar | None]:
-        """This rank's factor, the global loss, and its weight among micro-batches."""
+        """This rank's factor, the global loss, and what that is a mean over (None for a sum)."""
         units, ranks = {report.unit for report in reports}, self._engine.ranks
         if {"labels", "rows"} <= units:
             self._warn("only some ranks' losses show their label count, so each is a mean over")
@@ -198,7 +199,7 @@ class LocalBatch:
             return scale, losses / copies, None
         value = ratio(weighted_losses, total, math.nan)
         if not self._averages:
-            return if_zero(own.weight, 0.0, 1.0), value, own.weight
+            return if_zero(own.weight, 0.0, 1.0), value, total
         return ratio(own.weight * ranks, total), value, total
 
     @property

@@ -54,7 +54,8 @@ class _Notes(NamedTuple):
 class Reducer:
     def __init__(self, store: Store, context: ParallelContext, rendezvous: Rendezvous) -> None:
         self._store, self._context, self._rendezvous = store, context, rendezvous
-        self._averages = context.gradients_mean or context._is_planned
+        self.averages = context.gradients_mean or context._is_planned
+        """Whether the ranks' gradients are averaged, or else summed."""
         self.hooks = GradientHooks(store, context, self.join_backward, self.add, self.add_reduced)
         self.defers = False
         """Whether gradients may stay unreduced in `.grad`, as under `no_sync`."""
@@ -75,7 +76,7 @@ class Reducer:
     @property
     def may_defer(self) -> bool:
         """What is unreduced cannot wait in a shard, or be shown to a hook."""
-        return self._averages and not self._store.is_cut and not self.hooks.any_of_the_users()
+        return self.averages and not self._store.is_cut and not self.hooks.any_of_the_users()
 
     def reset(self) -> None:
         """Forget a pass that an exception cut short."""
@@ -243,7 +244,7 @@ class Reducer:
     def _accumulate(self, index: int, gradient: Tensor, replaces: bool) -> None:
         state = self._store.states[index]
         parameter, gradient = state.parameter, gradient.to(state.parameter.dtype)
-        if self._averages and state.mesh.size < self._rendezvous.ranks:
+        if self.averages and state.mesh.size < self._rendezvous.ranks:
             gradient.mul_(state.mesh.size / self._rendezvous.ranks)
         if state.is_cut:
             gradient = wrap(gradient, state.storage)
@@ -268,7 +269,7 @@ class Reducer:
 
     def _bucket(self, indices: list[int]) -> _Bucket:
         states = [self._store.states[index] for index in indices]
-        op = "avg" if self._averages else "sum"
+        op = "avg" if self.averages else "sum"
         moves = [(state.unreduced(op), state.storage) for state in states]
         alltoall = self._context.enable_alltoall
         return _Bucket(indices, Transfer(moves, Label("gradients"), alltoall=alltoall, flat=True))
