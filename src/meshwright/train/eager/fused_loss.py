@@ -6,8 +6,6 @@ a few microseconds and changes nothing.
 
 from __future__ import annotations
 
-import sys
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -31,6 +29,7 @@ from meshwright.rules.ops.fused_loss import (
     differentiates_early,
 )
 from meshwright.train.config.context import ParallelContext
+from meshwright.train.eager.layers import inside_checkpoint
 from meshwright.train.eager.module_hooks import ModuleHook
 from meshwright.train.eager.opaque import opaque
 
@@ -232,8 +231,7 @@ class _HeadOperands:
 
 def _is_checkpointed() -> bool:
     """A checkpoint runs its function again in backward, where nothing is deferred."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return _torch.in_backward() or any(map(_torch.checkpoint_at, frames))
+    return _torch.in_backward() or inside_checkpoint()
 
 
 def _has_plain_backward(logits: Tensor, given: Sequence[Tensor | None]) -> bool:

@@ -96,10 +96,19 @@ def recompute_layers(model: Any, policy: str, nests: bool = True) -> None:
 def _recomputed(
     forward: Callable[..., Any], contexts: Any, nests: bool, /, *args: Any, **kwargs: Any
 ) -> Any:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    if not torch.is_grad_enabled() or (not nests and any(map(checkpoint_at, frames))):
+    if not torch.is_grad_enabled() or (not nests and inside_checkpoint()):
         return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=contexts)
+
+    def run(keywords: dict[str, Any], *positional: Any) -> Any:
+        return forward(*positional, **keywords)
+
+    # Torch restores the generators of only those devices that its positional arguments are on.
+    return checkpoint(run, kwargs, *args, use_reentrant=False, context_fn=contexts)
+
+
+def inside_checkpoint() -> bool:
+    """Whether the calling code runs inside an activation checkpoint."""
+    return any(checkpoint_at(frame) for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def _contexts(layer: nn.Module | None, policy: str) -> Contexts:
