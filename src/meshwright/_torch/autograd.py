@@ -9,10 +9,12 @@ import torch
 
 
 def newest_autograd_node() -> int:
+    """The sequence number of the node that this thread made last."""
     return int(torch._C._autograd._get_sequence_nr()) - 1
 
 
 def running_autograd_node() -> int:
+    """The sequence number of the node that backward is running, or -1."""
     node = torch._C._current_autograd_node()
     return -1 if node is None else int(node._sequence_nr())
 
@@ -101,3 +103,40 @@ def hook_once(leaf: torch.Tensor, hook: Callable[[torch.Tensor], torch.Tensor | 
 def mark_written(tensor: torch.Tensor) -> None:
     """`torch.autograd.graph.increment_version`, without the cost of its wrapper."""
     torch._C._increment_version((tensor,))
+
+
+def running_backward() -> int:
+    """A number for the backward pass that is running."""
+    return int(torch._C._current_graph_task_id())
+
+
+def running_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def will_run(node: Any) -> bool:
+    """Whether the running backward pass reaches this node."""
+    return is_asked_for(node) or bool(torch._C._will_engine_execute_node(node))
+
+
+def is_asked_for(node: Any) -> bool:
+    """Whether `torch.autograd.grad` returns the gradient of this leaf's node, leaving `.grad`."""
+    try:
+        torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # which is torch's only answer for such a leaf
+        return True
+    return False
+
+
+def zero_gradients_for(node: Any) -> list[torch.Tensor]:
+    """Zeros in the form of the gradients that an autograd node receives."""
+    return [torch.zeros(m.shape, dtype=m.dtype, device=m.device) for m in node._input_metadata]
+
+
+def gradient_shape(node: Any, number: int) -> tuple[int, ...]:
+    return tuple(node._input_metadata[number].shape)
+
+
+def function_class(node: Any) -> Any:
+    """The `autograd.Function` whose backward this node is, if any."""
+    return getattr(node, "_forward_cls", None)

@@ -78,7 +78,7 @@ def members_process_group(ranks: Sequence[int], name: str, timeout: Any) -> Any:
 def device_mesh_without_groups(
     device_type: str, ranks: torch.Tensor, names: tuple[str, ...]
 ) -> "torch.distributed.device_mesh.DeviceMesh":
-    """What a rank outside a mesh holds."""
+    """A `DeviceMesh` without process groups, for a rank that is not one of its members."""
     return torch.distributed.device_mesh.DeviceMesh(
         device_type, ranks, mesh_dim_names=names, _init_backend=False
     )

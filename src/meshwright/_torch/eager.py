@@ -1,7 +1,7 @@
-"""What it takes to run the user's own Python under Meshwright's eyes."""
+"""Function modes, activation checkpoints, gradient hooks and DDP, as eager calls need them."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import FrameType
@@ -46,29 +46,6 @@ def checkpoint_at(frame: FrameType) -> tuple[Any, str] | None:
         holder = steps and steps.gi_frame and steps.gi_frame.f_locals.get("new_frame")
         return (holder, "recompute_fn") if holder else None
     return None
-
-
-def storage_id(tensor: torch.Tensor) -> Hashable:
-    """Equal for tensors that share memory."""
-    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
-
-
-def will_run(node: Any) -> bool:
-    """Whether the running backward pass reaches this node."""
-    return is_asked_for(node) or bool(torch._C._will_engine_execute_node(node))
-
-
-def is_asked_for(node: Any) -> bool:
-    """Whether `torch.autograd.grad` returns the gradient of this leaf's node, leaving `.grad`."""
-    try:
-        torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # which is torch's only answer for such a leaf
-        return True
-    return False
-
-
-def running_node() -> Any:
-    return torch._C._current_autograd_node()
 
 
 class HeldHooks(OrderedDict[int, Any]):
@@ -124,31 +101,3 @@ def silence_ddp(module: torch.nn.Module) -> None:
 
 def holds_hooks(leaf: torch.Tensor) -> bool:
     return isinstance(leaf._backward_hooks, HeldHooks)
-
-
-def running_backward() -> int:
-    """A number for the backward pass that is running."""
-    return int(torch._C._current_graph_task_id())
-
-
-def as_class(kind: type[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory under a subclass, outside autograd."""
-    return torch.Tensor._make_subclass(kind, tensor)
-
-
-def zero_gradients_for(node: Any) -> list[torch.Tensor]:
-    """Zeros in the form of the gradients that an autograd node receives."""
-    return [torch.zeros(m.shape, dtype=m.dtype, device=m.device) for m in node._input_metadata]
-
-
-def gradient_shape(node: Any, number: int) -> tuple[int, ...]:
-    return tuple(node._input_metadata[number].shape)
-
-
-def function_class(node: Any) -> Any:
-    """The `autograd.Function` whose backward this node is, if any."""
-    return getattr(node, "_forward_cls", None)
-
-
-def backward_hooks_of(module: torch.nn.Module) -> list[Any]:
-    return [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]

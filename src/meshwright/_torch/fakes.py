@@ -63,7 +63,7 @@ def faking(symbols: Symbols | None = None) -> Iterator[None]:
 
 
 def _bound_fake_cache() -> None:
-    """Torch keeps each fake op's result for each shape, for as long as the process lives."""
+    """Clear torch's cache of fake results when it is large, since torch never does."""
     if len(fake_tensor.FakeTensorMode.cache) > _MOST_FAKE_RESULTS:
         fake_tensor.FakeTensorMode.cache_clear()
 
@@ -82,12 +82,13 @@ def _without_vendor_ops() -> Iterator[None]:
 
 
 def real_tensors() -> AbstractContextManager[Any]:
-    """Steps outside a capture."""
+    """Step outside a capture, so that ops compute real values."""
     modes: AbstractContextManager[Any] = _disable_current_modes()
     return modes
 
 
 def run_fake(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Run an op on fake tensors, which gives the shapes and types of its results."""
     if op is torch.ops.aten._grouped_mm.default and args[0].dtype != torch.bfloat16:
         # The real kernels take float32 too; only the shape function insists on bfloat16.
         left, right = args[0].shape, args[1].shape
@@ -118,7 +119,7 @@ def is_capturing() -> bool:
 
 @contextmanager
 def as_if_capturing() -> Iterator[None]:
-    """For the model's code inside a program: the hooks that serve eager calls stay out of it."""
+    """Make `is_capturing` true, so that eager calls' hooks ignore the code that a program runs."""
     before, _pretence.capturing = getattr(_pretence, "capturing", False), True
     try:
         yield
@@ -131,7 +132,36 @@ def distributions_validate() -> bool:
 
 
 def prepare_for_threads() -> None:
-    """In a CUDA build without a GPU, the first thread to use fake tensors installs a device guard
-    that dies with it, and the next thread crashes. So the thread that outlives them goes first."""
+    """Make fake tensors safe to use from threads that this one outlives.
+
+    In a CUDA build without a GPU, the first thread to use them installs a device guard that dies
+    with it, and the next thread crashes.
+    """
     if torch.backends.cuda.is_built() and not torch.cuda.is_available():
         torch._C._ensureCUDADeviceGuardSet()
+
+
+def without_data_pointers() -> AbstractContextManager[Any]:
+    """Fake tensors raise when a kernel asks for their address, instead of giving a null pointer."""
+    from torch._functorch import config
+
+    settings: Any = config
+    patch: AbstractContextManager[Any] = settings.patch(
+        fake_tensor_allow_unsafe_data_ptr_access=False
+    )
+    return patch
+
+
+def fake_device(tensor: torch.Tensor) -> torch.device | None:
+    """The device that a fake tensor reports, without the way through the dispatcher."""
+    if type(tensor) is fake_tensor.FakeTensor and not tensor.fake_mode.in_kernel_invocation:
+        return tensor.fake_device
+    return None
+
+
+def lacks_shape_function(error: Exception) -> bool:
+    """Whether this is how fake tensors refuse an op that they cannot follow."""
+    texts = ("no fake impl", "with Meta tensors", "from the 'Meta' backend")
+    return isinstance(error, fake_tensor.UnsupportedOperatorException) or any(
+        text in str(error) for text in texts
+    )

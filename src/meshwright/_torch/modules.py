@@ -1,13 +1,10 @@
 """The insides of `nn.Module`."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from functools import partial
+from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, UnsupportedOperatorException
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.utils import _pytree
 
@@ -80,39 +77,11 @@ BatchNorm, NormBase = _BatchNorm, _NormBase
 pytree = _pytree
 
 
-def without_data_pointers() -> AbstractContextManager[Any]:
-    """Fake tensors raise when a kernel asks for their address, instead of giving a null pointer."""
-    from torch._functorch import config
-
-    settings: Any = config
-    patch: AbstractContextManager[Any] = settings.patch(
-        fake_tensor_allow_unsafe_data_ptr_access=False
-    )
-    return patch
-
-
-def fake_device(tensor: torch.Tensor) -> torch.device | None:
-    """The device that a fake tensor reports, without the way through the dispatcher."""
-    if type(tensor) is FakeTensor and not tensor.fake_mode.in_kernel_invocation:
-        return tensor.fake_device
-    return None
-
-
-def lacks_shape_function(error: Exception) -> bool:
-    """Whether this is how fake tensors refuse an op that they cannot follow."""
-    texts = ("no fake impl", "with Meta tensors", "from the 'Meta' backend")
-    return isinstance(error, UnsupportedOperatorException) or any(
-        text in str(error) for text in texts
-    )
-
-
-def wrap_total_norm(wrapper: Callable[..., torch.Tensor]) -> None:
-    """`clip_grad_norm_` gets its norm from `wrapper(torch's function, gradients, order, ...)`."""
-    module: Any = torch.nn.utils.clip_grad
-    module._get_total_norm = partial(wrapper, module._get_total_norm)
-
-
 def has_call_hooks(module: torch.nn.Module, ignored: type) -> bool:
     """Whether a hook, other than an `ignored` one, sees the module's output or its gradient."""
     tables = [*(getattr(module, name) for name in CALL_HOOK_TABLES[1:]), *global_hook_tables()[1:]]
     return any(not isinstance(hook, ignored) for table in tables for hook in table.values())
+
+
+def backward_hooks_of(module: torch.nn.Module) -> list[Any]:
+    return [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]

@@ -1,4 +1,4 @@
-"""The insides of torch's optimizers and of `GradScaler`."""
+"""The insides of torch's optimizers, of gradient clipping and of `GradScaler`."""
 
 import functools
 from collections.abc import Callable
@@ -9,8 +9,10 @@ import torch
 
 
 def wrap_update(name: str, wrapper: Callable[..., None]) -> None:
-    """The optimizer of this name, such as "adam", hands its lists of parameters, gradients and
-    state to `wrapper(torch's function, *lists, **options)`."""
+    """Route the updates of an optimizer, such as "adam", through `wrapper`.
+
+    It is called with torch's function, the lists of parameters, gradients and state, and options.
+    """
     module = import_module(f"torch.optim.{name}")
     own = getattr(module, name)
 
@@ -25,8 +27,10 @@ def wrap_update(name: str, wrapper: Callable[..., None]) -> None:
 
 
 def after_overflow_check(hook: Callable[..., None]) -> None:
-    """`GradScaler` calls `hook(optimizer, found, zero)` once it has looked at the gradients.
-    `found` has a scalar for each of their devices, and is what the scaler will act on."""
+    """Have `GradScaler` call `hook(optimizer, found, zero)` once it has checked the gradients.
+
+    `found` has a scalar for each of their devices, and is what the scaler will act on.
+    """
     scaler: Any = torch.amp.GradScaler
     own = scaler._unscale_grads_
 
@@ -37,3 +41,9 @@ def after_overflow_check(hook: Callable[..., None]) -> None:
         return found
 
     scaler._unscale_grads_ = unscale
+
+
+def wrap_total_norm(wrapper: Callable[..., torch.Tensor]) -> None:
+    """`clip_grad_norm_` gets its norm from `wrapper(torch's function, gradients, order, ...)`."""
+    module: Any = torch.nn.utils.clip_grad
+    module._get_total_norm = functools.partial(wrapper, module._get_total_norm)

@@ -1,6 +1,6 @@
 """Tensor subclasses, DTensor and tensors' memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import FrameType
 from typing import Any
 
@@ -73,3 +73,13 @@ def below_subclass_functions() -> Any:
 
 def without_python_dispatch() -> Any:
     return torch._C._DisableTorchDispatch()
+
+
+def storage_id(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors that share memory."""
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
+
+
+def as_class(kind: type[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory under a subclass, outside autograd."""
+    return torch.Tensor._make_subclass(kind, tensor)
