@@ -15,6 +15,7 @@ Decisions = Mapping[str, tuple[str, ...]]
 
 
 def spell_out(problem: Problem, solution: Solution) -> Decisions:
+    """Write a solution as words, by the name of each vertex that has a choice."""
     return {
         vertex.name: tuple(_word(problem, index, choice) for choice in choices)
         for index, (variable, choices) in enumerate(zip(problem.variables, solution))

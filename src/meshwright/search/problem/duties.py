@@ -31,14 +31,14 @@ def head_count(node: Node) -> int:
     return sizes["kv"] * sizes.get("repeat", 1) if {"kv", "q"} <= sizes.keys() else 0
 
 
-def dutiful(
+def options_for_duty(
     duty: Duty,
     node: Node,
     options: list[Choice],
     rows: Divide | None,
     positions: Sequence[Divide],
 ) -> list[Choice]:
-    """The options that do the duty. It binds the products, and cheap ops go as suits those."""
+    """Narrow an op's options to the axis's duty. Products must obey, and cheap ops may follow."""
     cuts = [choice for choice in options if isinstance(choice, Divide)]
     if not expert_count(node):
         return _of_kind(duty.kind, node, options, rows, positions)
@@ -53,7 +53,7 @@ def dutiful(
 
 
 def _routed(duty: Duty, cuts: list[Divide], own: Sequence[Divide | None]) -> list[Choice]:
-    """For an op on routed tokens. `own` is how the axis splits the tokens outside the experts."""
+    """The options of an op on routed tokens. `own` is how the axis splits them elsewhere."""
     tokens = [cut for cut in cuts if cut.factor == TOKENS]
     if duty.kind != "tp":
         tokens = list(filter(None, own)) or tokens
@@ -65,7 +65,7 @@ def _routed(duty: Duty, cuts: list[Divide], own: Sequence[Divide | None]) -> lis
     return sent if duty.experts else staying if duty.experts is False else sent + staying
 
 
-def dutiful_storage(duty: Duty, readers: Sequence[Node], options: list[Choice]) -> list[Choice]:
+def storage_for_duty(duty: Duty, readers: Sequence[Node], options: list[Choice]) -> list[Choice]:
     """The cuts of which a parameter must take one, if its products are split by its dims."""
     cuts = [choice for choice in options if isinstance(choice, Divide)]
     if duty.experts is not False and any(map(expert_count, readers)):
@@ -78,6 +78,7 @@ def dutiful_storage(duty: Duty, readers: Sequence[Node], options: list[Choice]) 
 def _of_kind(
     kind: str, node: Node, options: list[Choice], rows: Divide | None, positions: Sequence[Divide]
 ) -> list[Choice]:
+    """The options that amount to data, tensor or context parallelism."""
     if kind == "dp":
         return [rows] if rows else options
     tokens = {cut.factor for cut in (rows, *positions) if cut}

@@ -10,7 +10,8 @@ import numpy as np
 
 from meshwright.layout.sharding import Sharding
 from meshwright.rules.strategy import Choice
-from meshwright.search.problem.problem import FORBIDDEN, Choices, Problem, Solution
+from meshwright.search.problem.nets import FORBIDDEN
+from meshwright.search.problem.problem import Choices, Problem, Solution
 from meshwright.search.solvers.elimination import Table
 
 # What a variable may do on a mesh axis.
@@ -40,6 +41,7 @@ class Sketch(NamedTuple):
     busy_seconds: float
     bucket_seconds: float
     held_bytes: float
+    # The bytes that `Goal.byte_price` is charged on: see `OwnCost`.
     weight: float
     # How often a parameter is gathered against the user's demands.
     breaches: int
@@ -62,11 +64,12 @@ def sketch(problem: Problem, solution: Solution, regather: bool) -> Sketch:
             kept = max(each.largest_numel for each in (source, *targets))
             held += copies * net.itemsize * (kept - source.largest_numel)
         if targets:
+            # The value goes to one hub first, and from there to every target.
             ways = (
                 [(source, hub), *((hub, target) for target in targets)]
                 for hub in (source, *targets)
             )
-            costs = ([problem.move_seconds(net, *leg) for leg in way] for way in ways)
+            costs = ([problem.net_costs.seconds(net, *leg) for leg in way] for way in ways)
             for waited, hidden in min(costs, key=lambda legs: sum(map(sum, legs))):
                 breaches += waited >= FORBIDDEN
                 busy += count * (waited % FORBIDDEN)
@@ -103,9 +106,9 @@ def cost_tables(
             hubs: tuple[Sharding, ...] = tuple(
                 dict.fromkeys([*sources, *(target for _, targets in wanted for target in targets)])
             )
-            arriving = problem.move_table(net, sources, hubs, goal.exposed)
+            arriving = problem.net_costs.table(net, sources, hubs, goal.exposed)
             so_far = arriving[values[producer]] + sum(
-                problem.move_table(net, hubs, targets, goal.exposed)[:, values[user]]
+                problem.net_costs.table(net, hubs, targets, goal.exposed)[:, values[user]]
                 for user, targets in wanted
             )
             tables.append(((producer, len(sizes)), count * arriving))
@@ -113,6 +116,6 @@ def cost_tables(
             sizes.append(len(hubs))
             values.append(int(so_far.argmin()))
         for user, targets in wanted:
-            moves = problem.move_table(net, sources, targets, goal.exposed)
+            moves = problem.net_costs.table(net, sources, targets, goal.exposed)
             tables.append(((producer, user), count * moves))
     return sizes, tables, values

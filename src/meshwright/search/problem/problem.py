@@ -9,51 +9,28 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-
 from meshwright.graph.follow import position_trail
 from meshwright.graph.graph import Value
-from meshwright.layout.sharding import Sharding
 from meshwright.mesh.cluster.hardware import Link
 from meshwright.mesh.mesh import Mesh
 from meshwright.rules.rule import Rule
 from meshwright.rules.strategy import Choice, Divide, Strategy, axis_choices, strategy_for
-from meshwright.search.cost.costs import OPTIMIZER_STATES, Costs, local_bytes
-from meshwright.search.problem.duties import dutiful, dutiful_storage
+from meshwright.search.cost.costs import Costs, local_bytes
+from meshwright.search.problem.duties import options_for_duty, storage_for_duty
+from meshwright.search.problem.liveness import held_at_peak
+from meshwright.search.problem.nets import Net, NetCosts, Port
 from meshwright.search.problem.spans import Boundaries, Factor, Span
 from meshwright.search.problem.task import Task
 from meshwright.search.problem.vertices import Role, Vertex, list_ends, list_vertices
-from meshwright.search.solvers.elimination import Array
 
 Choices = tuple[Choice, ...]  # one per mesh axis
 Solution = list[Choices]  # one per variable
 
-# Seconds charged for breaking a demand: more than any plan that keeps them all takes.
-FORBIDDEN = 1e6
 # Values that live only briefly still count a little, since the largest of them sets the peak.
 # All of them together count as this many.
 _PASSING_VALUES = 10
 # Unasked, the search tries mirrored cuts only if causal attention is this much of the arithmetic.
 _CAUSAL_SHARE = 0.1
-
-
-class Port(NamedTuple):
-    variable: int
-    position: int
-
-
-class Net(NamedTuple):
-    """A value on its way from its producer to its users."""
-
-    producer: Port
-    users: tuple[Port, ...]
-    itemsize: int
-    # Parameters and gradients travel in buckets.
-    bucketed: bool
-    # For a parameter, the mesh axes on which it must be stored as it is used.
-    stays: tuple[int, ...]
-    # It cannot move at all: see `Rule.private`.
-    private: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,11 +51,13 @@ class OwnCost(NamedTuple):
 
     seconds: float
     held_bytes: float
-    # Those, and a share of the bytes that it holds at other times.
+    # `held_bytes` plus a share of the bytes that it holds at other times than the peak.
     weight: float
 
 
 class Problem:
+    """A task as one choice for each variable and mesh axis. Variables go by their index."""
+
     def __init__(self, task: Task) -> None:
         self.task = task
         self.vertices = list_vertices(task)
@@ -101,7 +80,7 @@ class Problem:
         for node in task.graph.nodes:
             if node.rule.view:
                 self.bases.update((value, self.bases[node.inputs[0]]) for value in node.results)
-        held = self._held()
+        held = held_at_peak(task, self.bases)
         self.variables = [
             Variable(group, [sum(held.get(v, 0.0) for v in column) for column in _outputs(group)])
             for group in groups.values()
@@ -111,7 +90,7 @@ class Problem:
         self._bind()
 
     def on(self, mesh: Mesh, links: tuple[Link, ...]) -> Problem:
-        """This problem, which must have no pins, on another mesh, without a walk of the graph."""
+        """Move this problem, which must have no pins, to another mesh without walking the graph."""
         moved, axes = copy(self), tuple(range(len(links)))
         moved.task = self.task.on(mesh, links)
         ends = {end.name: end for end in list_ends(moved.task)}
@@ -129,16 +108,18 @@ class Problem:
         return moved
 
     def _bind(self) -> None:
+        """Set up all that depends on the mesh."""
         self.costs = Costs(self.task)
+        self.net_costs = NetCosts(self.task, self.costs)
         self._boundaries = Boundaries(self._same_dims())
         self._strategies: dict[tuple[Rule, Choices], Strategy | None] = {}
         self._options: dict[tuple[int, int], list[Choice]] = {}
         self._own_costs: dict[tuple[int, Choices], OwnCost] = {}
-        self._move_tables: dict[Hashable, tuple[Array, Array]] = {}
 
     def share_prices(self, other: Problem) -> None:
         """Use what is known of another graph for the same model, on the same mesh."""
-        self._strategies, self._move_tables = other._strategies, other._move_tables
+        self._strategies = other._strategies
+        self.net_costs.share_prices(other.net_costs)
         self.costs.share_prices(other.costs)
 
     @property
@@ -162,6 +143,7 @@ class Problem:
         return count / self.task.pipeline.stages if self.task.pipeline else count
 
     def spans(self, variable: int, factor: str) -> list[Span]:
+        """The parts of this factor that may be split."""
         rule = self.variables[variable].vertices[0].freedom
         if not isinstance(rule, Rule) or factor not in rule.sizes or factor in rule.whole:
             return []
@@ -178,39 +160,41 @@ class Problem:
     def options(self, variable: int, axis: int) -> list[Choice]:
         """What the axis may do for this variable. Splitting its rows comes first."""
         if (variable, axis) not in self._options:
-            vertex, ranks = self.variables[variable].vertices[0], self.task.mesh.axis_sizes[axis]
-            found: list[Choice] = [None]
-            if isinstance(rule := vertex.freedom, Rule) and ranks > 1:
-                spans = {name: self.spans(variable, name) for name in rule.sizes}
-                if not self.task.constraints:  # a user's layout may cut anywhere
-                    spans = {name: _useful(spans[name], ranks) for name in spans}
-                found = axis_choices(rule, spans)
-                if rows := self.batch_choice(variable):
-                    found = [rows, *(choice for choice in found if choice != rows)]
-                if vertex.node and self.task.duties:
-                    duty, positions = self.task.duties[axis], self.position_choices(variable)
-                    found = dutiful(duty, vertex.node, found, rows, positions)
-                    if duty.kind == "cp" and self._mirrors:
-                        mirrored = self.mirrored_choices(variable)
-                        found = [mirrored.get(choice, choice) for choice in found]
-                elif self._mirrors:
-                    found += self.mirrored_choices(variable).values()
-                if cuts := self._dutiful_storage(vertex, axis, found):
-                    found = cuts
-                elif vertex.role is Role.PARAMETER and self.task.demands.shard_storage:
-                    if axis not in self.axes_that_stay(vertex):
-                        found = found[1:] or found
-                    elif len(self.axes_that_stay(vertex)) == len(self.task.links):
-                        found = [None]
-            self._options[variable, axis] = found
+            self._options[variable, axis] = self._list_options(variable, axis)
         return self._options[variable, axis]
 
-    def _dutiful_storage(self, vertex: Vertex, axis: int, options: list[Choice]) -> list[Choice]:
-        if vertex.role is not Role.PARAMETER or not self.task.duties:
-            return []
-        views = (value for value, base in self.bases.items() if base is vertex.outputs[0])
-        readers = [user.node for value in views for user, _ in self.users[value] if user.node]
-        return dutiful_storage(self.task.duties[axis], readers, options)
+    def _list_options(self, variable: int, axis: int) -> list[Choice]:
+        vertex, ranks = self.variables[variable].vertices[0], self.task.mesh.axis_sizes[axis]
+        if not isinstance(rule := vertex.freedom, Rule) or ranks == 1:
+            return [None]
+        spans = {name: self.spans(variable, name) for name in rule.sizes}
+        if not self.task.constraints:  # a user's layout may cut anywhere
+            spans = {name: _useful(spans[name], ranks) for name in spans}
+        found = axis_choices(rule, spans)
+        if vertex.node is None:
+            return self._storage_options(vertex, axis, found)
+        if rows := self.batch_choice(variable):
+            found = [rows, *(choice for choice in found if choice != rows)]
+        mirrored = self.mirrored_choices(variable) if self._mirrors else {}
+        if not self.task.duties:
+            return [*found, *mirrored.values()]
+        duty, positions = self.task.duties[axis], self.position_choices(variable)
+        found = options_for_duty(duty, vertex.node, found, rows, positions)
+        return [mirrored.get(choice, choice) for choice in found] if duty.kind == "cp" else found
+
+    def _storage_options(self, parameter: Vertex, axis: int, found: list[Choice]) -> list[Choice]:
+        """Narrow a parameter's options, of which the first keeps it whole, as the user demands."""
+        if self.task.duties:
+            views = (value for value, base in self.bases.items() if base is parameter.outputs[0])
+            readers = [user.node for value in views for user, _ in self.users[value] if user.node]
+            if cuts := storage_for_duty(self.task.duties[axis], readers, found):
+                return cuts
+        if not self.task.demands.shard_storage:
+            return found
+        stays = self.axes_that_stay(parameter)
+        if axis not in stays:
+            return found[1:] or found
+        return [None] if len(stays) == len(self.task.links) else found
 
     def strategy(self, variable: int, choices: Choices) -> Strategy | None:
         freedom = self.variables[variable].vertices[0].freedom
@@ -292,38 +276,6 @@ class Problem:
             self._own_costs[variable, choices] = cost
         return cost
 
-    def move_seconds(self, net: Net, source: Sharding, target: Sharding) -> tuple[float, float]:
-        """The seconds of a move that the step waits for, and those that compute may hide."""
-        if source is target:
-            return 0.0, 0.0
-        if net.private:
-            return FORBIDDEN, 0.0
-        gathered = net.stays and _cut_dims(source, net.stays) - _cut_dims(target, net.stays)
-        if gathered and self.costs.communicates(source, target):
-            return FORBIDDEN * len(gathered), 0.0
-        if net.bucketed:
-            waited, hidden = self.costs.in_bucket(source, target, net.itemsize)
-            pipeline, once = self.task.pipeline, self.task.once_per_step
-            if (
-                pipeline
-                and once < 1
-                and source.partial
-                and not pipeline.reduces_each(source, target)
-            ):
-                return (waited + hidden) * once, 0.0
-            return waited, hidden
-        return self.costs.move(source, target, net.itemsize), 0.0
-
-    def move_table(
-        self, net: Net, sources: tuple[Sharding, ...], targets: tuple[Sharding, ...], exposed: float
-    ) -> Array:
-        """Seconds to take the net's value from each source to each target."""
-        key = (sources, targets, net[2:])
-        if (table := self._move_tables.get(key)) is None:
-            both = np.array([[self.move_seconds(net, s, t) for t in targets] for s in sources])
-            table = self._move_tables[key] = both[..., 0], both[..., 1]
-        return table[0] + exposed * table[1] if net.bucketed else table[0]
-
     def axes_that_stay(self, parameter: Vertex) -> tuple[int, ...]:
         """The axes over which the parameter may not be gathered."""
         task, value = self.task, parameter.outputs[0]
@@ -339,36 +291,8 @@ class Problem:
             return tuple(axes)
         return tuple(a for a in axes if task.storage_axes and a not in task.storage_axes)
 
-    def _held(self) -> dict[Value | None, float]:
-        """How much of each value is alive when the activations, if evenly split, are largest."""
-        nodes, bases = self.task.graph.nodes, self.bases
-        born = {v: at for at, node in enumerate(nodes) if not node.rule.view for v in node.results}
-        last_use = {value: at for at, node in enumerate(nodes) for value in node.inputs}
-        dies = {bases[value]: at for value, at in sorted(last_use.items(), key=lambda use: use[1])}
-        changes = np.zeros(len(nodes) + 1)
-        for value in born.keys() & dies.keys():
-            changes[born[value]] += value.nbytes * value.copies
-            changes[dies[value] + 1] -= value.nbytes * value.copies
-        fullest = int(changes.cumsum().argmax())
-        made = {value for node in nodes[: fullest + 1] for value in node.results}
-        alive: dict[Value, list[Value]] = defaultdict(list)
-        for value, at in last_use.items():
-            if at >= fullest and value in made and bases[value] in born:
-                alive[bases[value]].append(value)
-        pipeline = self.task.pipeline
-        stages, in_flight = (pipeline.stages, pipeline.in_flight) if pipeline else (1, 1.0)
-        held: dict[Value | None, float] = {
-            view: in_flight * base.copies / len(views)
-            for base, views in alive.items()
-            for view in views
-        }
-        for value in self.task.graph.parameters.values():
-            wider = self.task.stored(value).dtype.itemsize / value.dtype.itemsize
-            copies = 1 + OPTIMIZER_STATES * (value in self.task.graph.gradients)
-            held[value] = (copies * wider + (value in self.task.graph.masters)) / stages
-        return held
-
     def _list_nets(self) -> dict[bool, dict[Net, float]]:
+        """The nets and how often each occurs, without and with regathering."""
         found: Counter[tuple[Net, frozenset[tuple[int, int, bool]]]] = Counter()
         for value, (vertex, position) in self.producers.items():
             users = self.users[value]
@@ -383,19 +307,19 @@ class Problem:
             found[net, uses] += vertex.repeats
         nets: dict[bool, dict[Net, float]] = {False: defaultdict(float), True: defaultdict(float)}
         for (net, uses), count in found.items():
-            for regather, again in ((False, False), (True, False), (True, True)):
-                ports = {
-                    Port(v, slot) for v, slot, backward in uses if (regather and backward) == again
-                }
+            forward = {Port(v, slot) for v, slot, is_backward in uses if not is_backward}
+            backward = {Port(v, slot) for v, slot, is_backward in uses if is_backward}
+            # Without regathering, a parameter is gathered once for all passes and micro-batches.
+            maker = self.variables[net.producer.variable].vertices[0]
+            once = count * self.task.once_per_step if maker.role is Role.PARAMETER else count
+            served = (
+                (False, forward | backward, once),
+                (True, forward, count),
+                (True, backward, count),
+            )
+            for regather, ports, times in served:
                 if ports:
-                    # Without regathering, a parameter is gathered once for all micro-batches.
-                    maker = self.variables[net.producer.variable].vertices[0]
-                    times = (
-                        self.task.once_per_step
-                        if maker.role is Role.PARAMETER and not regather
-                        else 1
-                    )
-                    nets[regather][net._replace(users=tuple(sorted(ports)))] += count * times
+                    nets[regather][net._replace(users=tuple(sorted(ports)))] += times
         return nets
 
     def _find_leaders(self) -> dict[int, int]:
@@ -414,6 +338,7 @@ class Problem:
         return rule
 
     def _same_dims(self) -> Iterator[tuple[list[Factor], list[Factor]]]:
+        """Pairs of dims that are one and the same, each as a list of its factors."""
         for member, leader in self._leaders.items():
             rule = self._rule(member)
             for name, size in rule.sizes.items():
@@ -439,14 +364,8 @@ def _outputs(group: Sequence[Vertex]) -> Iterator[tuple[Value | None, ...]]:
     return zip(*(vertex.outputs for vertex in group))
 
 
-def _cut_dims(sharding: Sharding, axes: tuple[int, ...]) -> set[tuple[int, int]]:
-    """Which dim each of these axes cuts."""
-    dims = enumerate(sharding.dims) if axes else ()
-    return {(a.position, dim) for dim, split in dims for a in split.axes if a.position in axes}
-
-
 def _useful(spans: list[Span], ranks: int) -> list[Span]:
-    """Inner stretches must occupy every rank; the whole is for when nothing divides evenly."""
+    """Drop inner spans too short for all ranks, and the whole if some span divides evenly."""
     if len(spans) < 2:
         return spans
     first, *inner, whole = spans

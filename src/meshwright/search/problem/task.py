@@ -35,7 +35,7 @@ class Demands:
     search_mode: str = "dynamic_programming"
     # Semi-auto mode: nothing is chosen for speed. Layouts propagate; the rest splits by batch.
     follow_layouts: bool = False
-    # One of `graph.recompute.POLICIES`. None: only as much as the memory limit needs.
+    # One of `graph.passes.recompute.POLICIES`. None: only as much as the memory limit needs.
     recompute: str | None = None
     # Whether a head and its cross-entropy run as one op. None: where that pays.
     fuse_loss: bool | None = None

@@ -50,6 +50,7 @@ class Vertex:
 
 
 def list_vertices(task: Task) -> list[Vertex]:
+    """The graph's parameters, then its ops in order, then its ends."""
     graph = task.graph
     shapes = {name: value.shape for name, value in graph.parameters.items()}
     is_large = sum(not node.recomputes for node in graph.nodes) > _FOLD_ABOVE
@@ -90,6 +91,7 @@ def list_vertices(task: Task) -> list[Vertex]:
 
 
 def list_ends(task: Task) -> Iterator[Vertex]:
+    """The sources and sinks, whose shardings the caller fixes."""
     graph = task.graph
 
     def source(name: str, value: Value, sharding: Sharding, backward: bool = False) -> Vertex:

@@ -14,16 +14,18 @@ from meshwright.graph.graph import Node
 from meshwright.layout.sharding import Sharding
 from meshwright.layout.split import Segment, Split
 from meshwright.rules.strategy import Choice, Divide, Strategy
+from meshwright.search.problem.nets import Port
 from meshwright.search.problem.objective import Allowed
-from meshwright.search.problem.problem import Port, Problem
+from meshwright.search.problem.problem import Problem
 from meshwright.search.problem.vertices import Role
 
-# A parameter's layout binds the ops that use it. Other layouts travel with the data, and only
-# then against it.
+# Priorities. A parameter's layout binds the ops that use it. Other layouts spread forward first,
+# from producers to users, and only then backward.
 _CONSTRAINT, _FORWARD, _BACKWARD = range(3)
 
 
 def propagated(problem: Problem) -> Allowed:
+    """What each variable may still do once the user's layouts have spread."""
     reached = [_spread(problem, axis) for axis in range(len(problem.task.links))]
     follow_layouts = problem.task.demands.follow_layouts
 
@@ -65,29 +67,27 @@ def _spread(problem: Problem, axis: int) -> dict[int, Choice]:
         for user in net.users:
             producers.setdefault(user, []).append(net.producer)
     reached: dict[int, Choice] = {}
+    # A heap of a priority, a port, whether it is an input, and a place in `shardings`.
     offers: list[tuple[int, Port, bool, int]] = []
     shardings: list[Sharding] = []
 
     def offer(variable: int, strategy: Strategy, is_constraint: bool) -> None:
         for forward, ends in ((True, strategy.outputs), (False, strategy.inputs)):
-            rank = _CONSTRAINT if is_constraint else _FORWARD if forward else _BACKWARD
+            priority = _CONSTRAINT if is_constraint else _FORWARD if forward else _BACKWARD
             for position, sharding in enumerate(ends):
                 if sharding and axis in sharding.split_axes:
                     shardings.append(_only(sharding, axis))
                     for port in (users if forward else producers).get(Port(variable, position), ()):
-                        heapq.heappush(offers, (rank, port, forward, len(shardings) - 1))
+                        heapq.heappush(offers, (priority, port, forward, len(shardings) - 1))
 
     for variable, (vertex, *_) in enumerate(each.vertices for each in problem.variables):
         if constraint := problem.task.constraints.get(vertex.name):
-            offer(
-                variable,
-                Strategy({}, (constraint,) * len(vertex.inputs), (constraint,)),
-                is_constraint=True,
-            )
+            fixed = Strategy({}, (constraint,) * len(vertex.inputs), (constraint,))
+            offer(variable, fixed, is_constraint=True)
         elif vertex.node and isinstance(vertex.freedom, Strategy):
             offer(variable, vertex.freedom, is_constraint=False)
     while offers:
-        rank, (variable, position), forward, number = heapq.heappop(offers)
+        priority, (variable, position), forward, number = heapq.heappop(offers)
         node = problem.variables[variable].vertices[0].node
         for choice in problem.options(variable, axis) if variable not in reached else ():
             alone = tuple(choice if a == axis else None for a in range(len(problem.task.links)))
@@ -98,7 +98,9 @@ def _spread(problem: Problem, axis: int) -> dict[int, Choice]:
             if end is shardings[number]:
                 reached[variable] = choice
                 if node:
-                    offer(variable, strategy, is_constraint=rank == _CONSTRAINT and node.rule.view)
+                    offer(
+                        variable, strategy, is_constraint=priority == _CONSTRAINT and node.rule.view
+                    )
                 break
     return reached
 
