@@ -9,7 +9,7 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 from collections.abc import Collection, Sequence
 
-from meshwright.search.cost.estimate import lifetimes, peak
+from meshwright.search.cost.estimate import holdings, lifetimes
 from meshwright.search.schedule.schedule import Slot, Step
 
 # The constants of c10/core/AllocatorConfig.h. Small tensors have a pool that hardly wastes any.
@@ -66,4 +66,4 @@ def slack(steps: Sequence[Step], kept: Collection[Slot]) -> int:
                 pool.release(blocks.pop(slot))
         for block in blocks.values():
             pool.release(block)
-    return max(pool.reserved - peak(steps, kept), 0)
+    return max(pool.reserved - max(holdings(steps, changes), default=0), 0)

@@ -48,27 +48,30 @@ class ModuleCost(NamedTuple):
 def itemise(
     problem: Problem, schedule: Schedule, cut: StagedSchedule | None
 ) -> tuple[tuple[ModuleCost, ...], tuple[Traffic, ...]]:
-    books, pipeline = _Books(problem), problem.task.pipeline
-    books.enter_memory(schedule)
+    """Each module's costs, and each collective with its cause."""
+    breakdown, pipeline = _Breakdown(problem), problem.task.pipeline
+    breakdown.add_memory(schedule)
     if cut and pipeline:
         for home, piece in cut.pieces.items():
-            books.enter_steps(piece.steps, pipeline.micro_batches)
+            breakdown.add_steps(piece.steps, pipeline.micro_batches)
             for slot, sender in piece.given.items():
                 if sender and (sender.chunk - home.chunk) % pipeline.stages:
                     what = "gradient" if sender.backward else "activation"
-                    books.enter_crossing(slot, "send", what, pipeline.micro_batches)
+                    breakdown.add_between_stages(slot, "send", what, pipeline.micro_batches)
         for stage in cut.stages:
-            books.enter_steps(once_per_step(problem, schedule, stage), 1)
+            breakdown.add_steps(once_per_step(problem, schedule, stage), 1)
         for value, stages in zip(schedule.gradients, cut.holders(schedule.gradients)):
             if stages[1:]:
                 slot = schedule.sources[value]
-                books.enter_crossing(slot, "all_reduce", "tied gradient", len(stages))
+                breakdown.add_between_stages(slot, "all_reduce", "tied gradient", len(stages))
     else:
-        books.enter_steps([*schedule.forward, *schedule.backward], 1)
-    return tuple(books.module_costs()), tuple(books.traffic())
+        breakdown.add_steps([*schedule.forward, *schedule.backward], 1)
+    return tuple(breakdown.module_costs()), tuple(breakdown.traffic())
 
 
-class _Books:
+class _Breakdown:
+    """Adds up time, memory and traffic by module."""
+
     def __init__(self, problem: Problem) -> None:
         self._problem, self._task = problem, problem.task
         self._fold = block_folder({n: v.shape for n, v in self._task.graph.parameters.items()})
@@ -86,15 +89,15 @@ class _Books:
             totals[name] += amount
 
     def _maker(self, value: Value) -> Vertex:
-        """Views are passed over."""
+        """The vertex that computes a value, or the tensor that the value is a view of."""
         vertex = self._problem.producers[value][0]
         return self._maker(vertex.inputs[0]) if vertex.node and vertex.node.rule.view else vertex
 
     def _user(self, vertex: Vertex) -> Vertex:
-        is_view = vertex.node and vertex.node.rule.view
-        users = [
-            user for v in vertex.outputs if is_view and v for user, _ in self._problem.users[v]
-        ]
+        """The vertex itself, or for a view, the first one that uses it and is no view."""
+        if not (vertex.node and vertex.node.rule.view):
+            return vertex
+        users = [user for value in vertex.node.results for user, _ in self._problem.users[value]]
         return self._user(users[0]) if users else vertex
 
     def _home(self, slot: Slot) -> str:
@@ -104,7 +107,7 @@ class _Books:
             return vertex.name.rpartition(".")[0]
         return vertex.origin.module if vertex.node else ""
 
-    def enter_memory(self, schedule: Schedule) -> None:
+    def add_memory(self, schedule: Schedule) -> None:
         for value in self._task.graph.parameters.values():
             slot = schedule.sources[value]
             size = Slot(self._task.stored(value), slot.sharding).nbytes
@@ -116,16 +119,14 @@ class _Books:
         for slot in made & {owners.get(s, s) for step in schedule.backward for s in step.reads}:
             self._add(self._home(slot), saved_bytes=slot.nbytes)
 
-    def enter_steps(self, steps: Sequence[Step], times: int) -> None:
+    def add_steps(self, steps: Sequence[Step], times: int) -> None:
         clock = [(0.0, 0.0)]
         walk(self._problem, steps, clock)
         for step, before, after in zip(steps, clock, clock[1:]):
             compute, waited = (times * (late - early) for early, late in zip(before, after))
             if isinstance(step, Run):
-                module, cause = (
-                    step.node.origin.module,
-                    f"{_phase(step.node)}inside {_op_name(step.node)}",
-                )
+                module = step.node.origin.module
+                cause = f"{_phase(step.node)}inside {_op_name(step.node)}"
                 self._add(module, compute_seconds=compute, communication_seconds=waited)
                 for ends in self._problem.costs.inner_moves(step.node, step.strategy):
                     self._moves[self._fold(module), cause, *ends, 4] += times
@@ -141,11 +142,12 @@ class _Books:
                     itemsize = self._task.wire_itemsize(move.source.value)
                     self._moves[*key, itemsize] += times * isinstance(step, Start)
 
-    def enter_crossing(self, slot: Slot, kind: str, what: str, times: int) -> None:
+    def add_between_stages(self, slot: Slot, kind: str, what: str, times: int) -> None:
         module, cause = self._fold(self._home(slot)), f"{what} for another stage"
         self._sends[Traffic(module, cause, kind, (), str(slot.sharding), slot.nbytes)] += times
 
     def _reason(self, move: Move) -> tuple[str, str]:
+        """The module that a move is charged to, and its cause in words."""
         maker, user = self._maker(move.source.value), self._user(move.cause)
         if user.role is Role.PARAMETER:
             module, _, name = user.name.rpartition(".")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -16,6 +16,9 @@ from meshwright.search.cost.levels import Level, outline
 from meshwright.search.problem.problem import Problem
 from meshwright.search.schedule.pipeline_order import Bar
 from meshwright.search.schedule.schedule import Run, Schedule, Slot, Start, Step, Wait
+
+# The slots that a step allocates, and those that it frees.
+Change = tuple[list[Slot], list[Slot]]
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ def estimate(problem: Problem, schedule: Schedule) -> Estimate:
     given = set(schedule.sources.values()) - {s for s in used if s.value not in task.graph.masters}
     kept = {*schedule.outputs.values(), *schedule.gradients.values()}
     fixed = sum(slot.nbytes for slot in given)
-    live = [fixed + size for size in holdings(steps, kept)]
+    live = [fixed + size for size in holdings(steps, lifetimes(steps, kept))]
     scratch = costs.optimizer_scratch((s.value, s.sharding) for s in stored if stored[s])
     clock: list[tuple[float, float]] = []
     timing, gradients = walk(problem, steps, clock), set(schedule.gradients.values())
@@ -160,13 +163,13 @@ def storages(steps: Sequence[Step]) -> dict[Slot, Slot]:
 
 
 def peak(steps: Sequence[Step], kept: Collection[Slot]) -> int:
-    return max(holdings(steps, kept), default=0)
+    return max(holdings(steps, lifetimes(steps, kept)), default=0)
 
 
-def holdings(steps: Sequence[Step], kept: Collection[Slot]) -> Iterator[int]:
-    """The bytes that the steps' own results hold during each."""
+def holdings(steps: Sequence[Step], changes: Iterable[Change]) -> Iterator[int]:
+    """The bytes that the steps' own results hold during each, given their `lifetimes`."""
     live = 0
-    for step, (made, freed) in zip(steps, lifetimes(steps, kept)):
+    for step, (made, freed) in zip(steps, changes):
         for slot in made:
             live += slot.nbytes
         yield live + (work_of(step.node, step.strategy).held_bytes if isinstance(step, Run) else 0)
@@ -174,9 +177,7 @@ def holdings(steps: Sequence[Step], kept: Collection[Slot]) -> Iterator[int]:
             live -= slot.nbytes
 
 
-def lifetimes(
-    steps: Sequence[Step], kept: Collection[Slot]
-) -> Iterator[tuple[list[Slot], list[Slot]]]:
+def lifetimes(steps: Sequence[Step], kept: Collection[Slot]) -> Iterator[Change]:
     """For each step, the memory that it allocates, and that of which it is the last use."""
     owners = storages(steps)
     for step in steps:

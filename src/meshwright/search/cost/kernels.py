@@ -29,14 +29,24 @@ _LEAST_PACKED = 64**3
 _CPU_REFERENCE = (512, 1024, 512)
 
 
+def _is_attention(node: Node) -> bool:
+    return "attention" in node.op.name()
+
+
+def _summed_terms(node: Node, result: Sequence[int], flops: float) -> float:
+    """The terms that a matrix product sums for each element. 0 for other ops and empty results."""
+    if "mm" not in node.op.name() or len(result) < 2 or 0 in result:
+        return 0.0
+    return flops / 2 / math.prod(result)
+
+
 def cpu_efficiency(node: Node, result: Sequence[int], flops: float) -> float:
-    """The arguments are those of `Kernels.efficiency`."""
-    name = node.op.name()
-    if "attention" in name:
+    """The same share as `Kernels.efficiency`, for a CPU."""
+    if _is_attention(node):
         return _CPU_ATTENTION
-    if "mm" not in name or len(result) < 2 or 0 in result or not flops:
+    if not (terms := _summed_terms(node, result, flops)):
         return 1.0
-    sides = *result[-2:], flops / 2 / math.prod(result)
+    sides = *result[-2:], terms
     usual, own = (1 + sum(_PACKING / side for side in each) for each in (_CPU_REFERENCE, sides))
     return 1.0 if math.prod(sides) < _LEAST_PACKED else min(usual / own, 1.0)
 
@@ -49,13 +59,11 @@ class Kernels:
 
     def efficiency(self, node: Node, result: Sequence[int], flops: float) -> float:
         """`result` is the shape of the op's first output on one rank, and `flops` that rank's."""
-        name = node.op.name()
-        if "attention" in name:
+        if _is_attention(node):
             keys = node.rule.sizes.get("k", 1)
             return self._preset.attention[self._kernel(node)] * keys / (keys + _HALF_RATE_KEYS)
-        if "mm" not in name or len(result) < 2 or 0 in result:
-            return _USUAL
-        return self.of_product(result, flops / 2 / math.prod(result))
+        terms = _summed_terms(node, result, flops)
+        return self.of_product(result, terms) if terms else _USUAL
 
     def of_product(self, result: Sequence[int], terms: float) -> float:
         *batch, rows, columns = result
