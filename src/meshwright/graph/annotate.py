@@ -15,7 +15,7 @@ from meshwright.rules.invocation import REGISTRY, Invocation
 from meshwright.rules.local import LocalCall
 from meshwright.rules.rule import Rule
 
-# Only ever a message to the recorder, and then a node of the graph. The layout travels as JSON.
+# This op only tells the recorder to add a node for the pin. The layout is passed as JSON.
 _library = torch.library.Library("meshwright", "FRAGMENT")
 _library.define("pin(Tensor value, str layout) -> Tensor")
 _library.impl("pin", lambda value, layout: value.clone(), "CompositeExplicitAutograd")

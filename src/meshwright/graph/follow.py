@@ -29,7 +29,7 @@ class Trail(NamedTuple):
     unsure: frozenset[Value]
 
     def dims_of(self, value: Value, length: int, usual_dim: int) -> tuple[Place, ...]:
-        """Where the dim is in this value. With the trail lost, its usual place and length tell."""
+        """Where the dim is in this value. If unsure, at `usual_dim` if the length fits."""
         if value in self.places:
             return self.places[value]
         if value in self.unsure and value.shape[usual_dim : usual_dim + 1] == (length,):
@@ -38,7 +38,7 @@ class Trail(NamedTuple):
 
 
 def follow(graph: Graph, starts: Mapping[Value, int]) -> Trail:
-    """`starts` gives the dim in some of the graph's inputs."""
+    """Follow a dim forward through the graph. `starts` gives it in some of the inputs."""
     places: dict[Value, tuple[Place, ...]] = {
         value: (Place(dim, 1, value.shape[dim]),) for value, dim in starts.items()
     }

@@ -21,7 +21,7 @@ _LARGE_GRAPH = 10_000
 
 
 def cut_by_time(task: Task, shape: Pipeline, chunks_a_stage: int | None) -> Pipeline:
-    """The pipeline with cuts. By default, `zero_bubble` has one chunk a stage or two."""
+    """Cut into chunks of equal time. By default, `zero_bubble` tries one and two a stage."""
 
     def cut(each: int) -> tuple[float, Pipeline]:
         units = Units.for_chunks(task, each * shape.stages)
@@ -48,13 +48,15 @@ def search_with_cuts(tasks: Sequence[Task], deadline: float) -> Plan:
         too_large = error
     if best and (asked or best._recompute == "none" or len(task.graph.nodes) > _LARGE_GRAPH):
         return best
-    # If nothing fits, all may be recomputed already. If something does, the aim is to stop that.
+    # If nothing fits, balance memory as under full recomputation. If something does, look for
+    # cuts that need no recomputation.
     policy = asked or ("none" if best or task.demands.follow_layouts else "full")
     units, tried = Units.for_chunks(task, first.chunks), {first.cuts}
     for weight in _MEMORY_WEIGHTS:
         if best and time.monotonic() > deadline:
             break
         pipeline = units.balanced(first, first.chunks, weight, policy)
+        # If cuts by memory alone did not fit, no others will.
         if pipeline.cuts in tried or (best is None and len(tried) > 1):
             continue
         tried.add(pipeline.cuts)

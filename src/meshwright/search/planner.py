@@ -103,9 +103,9 @@ def peak_of(task: Task, plan: Plan) -> int | None:
 
 
 def _limit(candidate: Candidate) -> int:
-    """What is handed back is the caller's, and no plan could avoid it."""
+    """The memory limit, raised by the outputs: they are the caller's, and no plan avoids them."""
     task, steps = candidate.problem.task, candidate.schedule
-    # Not so a head's weight that is handed back, as a copy, for logits that may never be read.
+    # A head's weight does count. It is returned as a copy, for logits that may never be read.
     heads = {key for each in task.graph.logits.values() for key in (each.weight, each.bias)}
     limit = task.demands.memory_limit
     for key, slot in steps.outputs.items():
@@ -120,9 +120,9 @@ def schedule_of(task: Task, plan: Plan) -> Schedule:
     """The steps of a plan that was made for this very graph."""
     problem = Problem(task.recomputing(plan._recompute))
     known = recall(problem, plan._decisions)
-    return schedule(
-        problem, [known[index] for index in range(len(problem.variables))], plan._regather
-    )
+    solution = [known[index] for index in range(len(problem.variables))]
+    spare = task.demands.memory_limit - plan.peak_bytes
+    return replace(schedule(problem, solution, plan._regather), spare_bytes=spare)
 
 
 def _with_baselines(best: Candidate, searching: Search) -> Plan:

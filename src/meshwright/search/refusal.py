@@ -25,6 +25,7 @@ class MemoryLimitError(ValueError):
 
 
 def too_large(smallest: Candidate) -> MemoryLimitError:
+    """The error for a search whose smallest plan does not fit, with what might help."""
     task, cost = smallest.problem.task, smallest.estimate
     demands = task.demands
     advice = [f"raise memory_limit to {cost.peak_bytes}", _more_ranks(smallest)]
@@ -40,11 +41,10 @@ def too_large(smallest: Candidate) -> MemoryLimitError:
         if (slot := smallest.schedule.sources[value]).sharding.replica_axes
         and name not in task.pinned
     ]
+    below_threshold = sum(size for size in whole if size < demands.storage_threshold)
     if demands.shard_storage is False and whole:
         advice.append("allow enable_parallel_optimizer")
-    elif (
-        sum(size for size in whole if size < demands.storage_threshold) > cost.parameter_bytes / 10
-    ):
+    elif below_threshold > cost.parameter_bytes / 10:
         advice.append(f"lower parallel_optimizer_threshold from {demands.storage_threshold}")
     if demands.regather is False:
         advice.append("allow reshard_after_forward")
@@ -69,20 +69,21 @@ def _more_ranks(smallest: Candidate) -> str:
 
 
 def _enough_ranks(smallest: Candidate) -> int | None:
-    """The fewest at which this plan would fit, if more ranks cut its state and its rows further."""
+    """The fewest ranks on which this plan would fit, if they cut its state and rows further."""
     task, cost = smallest.problem.task, smallest.estimate
     size, parameters = task.mesh.size, task.graph.parameters.values()
     # However many ranks there are, each gathers whole parameters and computes their gradients.
     largest = max((task.stored(value).nbytes for value in parameters), default=0)
     gathered = 2 * largest + 3 * smallest.problem.costs.bucket_bytes(regather=True)
-    rows = math.ceil(task.rows / size)
+    rows = max(math.ceil(task.rows / size), 1)
     per_row = max(smallest.floor_bytes - smallest.state_bytes, 0) / rows
     per_row = max(per_row, (cost.activation_bytes - gathered - cost.gradient_bytes) / rows)
     state, ranks = state_bytes(task), task.ranks
     while ranks < MAX_RANKS:
         ranks = ranks + 1 if ranks < _HOST else (ranks // _HOST + 1) * _HOST
         own = math.ceil(task.rows * task.ranks / size / ranks)
-        scratch = state / ranks * cost.gradient_bytes / max(state / task.ranks, 1)
+        # The optimizer's temporaries are as large as a rank's gradients.
+        scratch = cost.gradient_bytes * task.ranks / ranks
         if state / ranks + max(gathered + own * per_row, scratch) <= task.demands.memory_limit:
             return ranks
     return None

@@ -61,6 +61,7 @@ class Cell:
         return self.view.parent.base if self.view else self
 
     def read(self, builder: Builder) -> Value:
+        """The present value. A view is computed again if its parent was written to since."""
         view = self.view
         if view and (parent := view.parent.read(builder)) is not view.seen:
             fresh = [output and replace(output) for output in view.outputs]
@@ -75,6 +76,7 @@ class Cell:
         return Cell(value, View(self, op, args, {}, (value,), 0, parent))
 
     def write(self, builder: Builder, value: Value) -> None:
+        """Replace the value, and through a view, that part of its parent too."""
         self.value = value
         if view := self.view:
             view.seen = _scatter(builder, view, view.parent.read(builder), value)
@@ -99,7 +101,7 @@ def _scatter(builder: Builder, view: View, parent: Value, part: Value) -> Value:
         return builder.emit_one(_INVERSES[op], parent, part)
     if op is aten.view.dtype:
         return builder.emit_one(op, parent, part, parent.dtype)
-    # Any other view: applied to the elements' own numbers, it says where each belongs.
+    # Any other view is applied to the parent's flat indices, which shows where `part` belongs.
     size = math.prod(parent.shape)
     with real_tensors():
         numbers = torch.arange(size, device=parent.device).view(parent.shape)

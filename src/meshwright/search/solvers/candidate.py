@@ -1,5 +1,7 @@
-"""Solutions on their way to becoming the plan. Scheduling one walks the whole graph, so it is
-only done for those that cheap bounds do not rule out."""
+"""Solutions on their way to becoming the plan.
+
+Scheduling one walks the whole graph, so it is only done for those that cheap bounds leave in.
+"""
 
 from __future__ import annotations
 
@@ -140,8 +142,7 @@ class Leader:
         return True
 
     def _may_fit(self, candidate: Candidate) -> bool:
-        """Solutions of one problem exceed their floors alike, so one that is scheduled warns of
-        the others."""
+        """Whether it is worth scheduling, judged by how far similar peaks exceeded their floors."""
         margins = [
             each.estimate.peak_bytes - each.floor_bytes
             for (problem, regather, _), each in self._scheduled.items()

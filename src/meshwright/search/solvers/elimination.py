@@ -79,7 +79,7 @@ class Network:
         return math.prod(len(self.values[v]) for v in (variable, *self.neighbours[variable]))
 
     def rank(self, variable: int) -> tuple[int, int]:
-        """Go first where elimination links the fewest strangers, and then where it is small."""
+        """Order by the links that eliminating a variable adds (min-fill), then by table size."""
         around, size = self.neighbours[variable], self.table_size(variable)
         if size > MAX_TABLE:
             return size, size

@@ -43,8 +43,10 @@ def fit(solve: Solve, fast: Candidate, leader: Leader, briefly: bool = False) ->
 
 
 def thriftiest(solve: Solve, goal: Goal, problem: Problem) -> list[Candidate]:
-    """The solution that surely holds least, however slow it is, and the fastest that regathers,
-    whose peak can be lower because it moves less."""
+    """The solution that surely holds least, however slow it is, and the fastest that regathers.
+
+    The second one's peak can be lower, because it moves less.
+    """
     fast = solve(goal._replace(regather=problem.task.demands.regather is not False), None)
     return [_priced(solve, fast, _PRICES[-1]), fast]
 

@@ -13,20 +13,23 @@ from meshwright.search.problem.problem import Problem, Solution
 from meshwright.search.solvers.dynamic import domains_along
 from meshwright.search.solvers.elimination import Array, Network, Table, total
 
+# Sweeps of message passing, which tighten the bound that rules entries out.
 _PASSES = 60
+# The incumbent's cost is scaled to this, since HiGHS has absolute tolerances.
+_SCALE = 1e4
 _INFEASIBLE = 2  # a status of `scipy.optimize.milp`
 
 
 class Limits(NamedTuple):
     seconds: float
-    # The most that the answer may weigh above the incumbent.
+    # The most bytes that the answer may hold beyond the incumbent, which is the solution so far.
     budget: float = math.inf
     # Answers that gain less than this on the incumbent are of no interest.
     least_gain: float = 0.0
 
 
 def integer(problem: Problem, goal: Goal, start: Solution, limits: Limits) -> Solution | None:
-    """The optimum, where a solution weighs the bytes that it holds. None if time runs out."""
+    """The best solution that keeps to the budget of memory, or None if time runs out."""
     domains = domains_along(problem, problem.options, start, range(len(problem.task.links)))
     sizes, tables, incumbent = cost_tables(problem, goal, domains, start)
     weights = {}
@@ -45,15 +48,18 @@ def optimum(
     weights: Mapping[int, Array],
     limits: Limits,
 ) -> list[int] | None:
-    """The cheapest values within the limits. The incumbent's values must weigh nothing."""
+    """The values that minimise the sum of the tables, or None if time runs out.
+
+    `weights` says how much of the budget each value takes. The incumbent's values take none.
+    """
     network, count = Network(sizes, tables), 0
-    # Chains vanish exactly, and leave tables of two variables at most.
+    # Eliminating a variable with two neighbours or fewer is exact, and keeps tables pairwise.
     while count != (count := len(network.neighbours)):
         network.drop_dominated(incumbent, untouched=weights)
         for variable in list(network.neighbours):
             if variable not in weights and len(network.neighbours[variable]) <= 2:
                 network.eliminate(variable)
-    left = _raised_floors(network.tables)
+    left = _reduced_costs(network.tables)
     places = [kept.index(value) for kept, value in zip(network.values, incumbent)]
     cost = total(list(left.items()), places)
     so_far = network.answer({variable: places[variable] for variable in network.neighbours})
@@ -66,8 +72,8 @@ def optimum(
     ends = np.cumsum([0, *(len(found[0]) for found in entries.values())])
     columns = {scope: np.arange(*ends[at : at + 2]) for at, scope in enumerate(entries)}
 
-    # Row 0 is the budget. One of a variable's own entries is taken, and each is taken as often
-    # as the matching entries of any table that the variable shares.
+    # Each entry is a column, which is 1 if it is chosen. Row 0 is the budget. The other rows say
+    # that a variable takes one value, and that each pairwise table's entry agrees with that value.
     terms: list[Any] = []
     sums = [1.0 if limits.budget else 0.0]
     for scope, found in entries.items():
@@ -87,7 +93,7 @@ def optimum(
 
     matrix = sparse.csr_array((factor, (row, column)), (len(sums), ends[-1]))
     result = optimize.milp(
-        np.concatenate([left[scope][found] for scope, found in entries.items()]) * (1e4 / cost),
+        np.concatenate([left[scope][found] for scope, found in entries.items()]) * (_SCALE / cost),
         integrality=np.concatenate([[len(scope) == 1] * len(at) for scope, at in columns.items()]),
         bounds=optimize.Bounds(0, 1),
         constraints=optimize.LinearConstraint(matrix, [-np.inf, *sums[1:]], sums),
@@ -96,11 +102,11 @@ def optimum(
     if not result.success:
         return so_far if result.status == _INFEASIBLE else None
     taken = {v: entries[v,][0][result.x[columns[v,]].argmax()] for v in network.neighbours}
-    return network.answer(taken) if result.fun < 1e4 else so_far
+    return network.answer(taken) if result.fun < _SCALE else so_far
 
 
-def _raised_floors(tables: Mapping[tuple[int, ...], Array]) -> dict[tuple[int, ...], Array]:
-    """The same sum less a lower bound, as tables whose least entry is zero.
+def _reduced_costs(tables: Mapping[tuple[int, ...], Array]) -> dict[tuple[int, ...], Array]:
+    """Rewrite the tables so that each has a least entry of zero, and their sum only shifts.
 
     Each variable in turn collects what its values must cost in the tables that it shares, and
     hands that on to the variables ahead of it (sequential tree-reweighted message passing).

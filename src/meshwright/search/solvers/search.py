@@ -85,7 +85,7 @@ class Search:
         return leader.winner
 
     def smallest(self) -> Candidate:
-        """For when nothing fits. The same options with its peak as the limit find it again."""
+        """The candidate with the lowest peak, which a search with that limit finds again."""
         policy, found = self._policies[-1], []
         for index in range(len(self._tasks)) if self._is_thorough else self._thriftiest():
             problem = self._problem(index, policy)

@@ -88,7 +88,7 @@ class LayerCopies:
         return returned
 
     def check(self, graph: Graph) -> None:
-        """Raises if a layer handed something on by a side door, which its copies would not."""
+        """Raise if a layer passed on a value without returning it, which its copies would not."""
         ends = (graph.parameters, graph.buffers, graph.tangents)
         known = {*graph.inputs, *graph.constants, *(v for each in ends for v in each.values())}
         for node in graph.nodes:
