@@ -43,6 +43,7 @@ def _gain(plan: Plan, is_cut: bool) -> float:
 @dataclass
 class _Counts:
     misses: int = 0
+    """Eager calls since the last attempt to capture."""
     attempts: int = 0
     built: int = 0
 
@@ -57,6 +58,7 @@ class CallCounts:
         self.threshold, self.range_pays = threshold, range_pays
         self._entries: OrderedDict[str, _Counts] = OrderedDict()
         self._owed: set[str] = set()
+        """The shapes that had programs when the run was saved, and are captured at first sight."""
 
     def has_program(self, digest: str) -> bool:
         if (entry := self._entries.get(digest)) is None:
@@ -91,6 +93,7 @@ class CallCounts:
             entry.misses, entry.attempts = 0, min(entry.attempts + 1, _MOST_ATTEMPTS)
 
     def start_with(self, digest: str) -> None:
+        """Note the example's shapes, whose program `parallelize` has built."""
         self._entry(digest).built = True
 
     def to_json(self) -> str:
@@ -108,6 +111,7 @@ class CallCounts:
         self._owed = {digest for digest, entry in entries.items() if entry.built}
 
     def found(self, digest: str) -> None:
+        """Note that a program already serves these shapes, so a resumed run need not capture."""
         self._owed.discard(digest)
 
     def _entry(self, digest: str) -> _Counts:

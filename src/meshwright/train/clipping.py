@@ -30,10 +30,10 @@ def clip_copies_(
 
 
 def note_copies(gradient: Tensor, copies: int, declared: bool) -> None:
-    """Hybrid mode's shards are plain tensors, so torch's own clipping has to be told of them."""
+    """Mark a gradient for torch's own clipping, to which hybrid mode's shards look whole."""
     vars(gradient).update({_COPIES: copies, _DECLARED: declared})
     if declared:
-        _teach_torch()
+        _patch_total_norm()
 
 
 def _norm(gradients: Sequence[tuple[Tensor, int]], order: float, like: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ def _norm(gradients: Sequence[tuple[Tensor, int]], order: float, like: Tensor) -
 
 
 @cache
-def _teach_torch() -> None:
+def _patch_total_norm() -> None:
     def total_norm(
         own: Callable[..., Tensor], tensors: Iterable[Tensor], order: float, *options: Any
     ) -> Tensor:

@@ -49,7 +49,7 @@ def label_counts(loss: Tensor) -> list[Scalar]:
     """The different divisors of the means that `loss` is made of, read from its autograd graph.
 
     A mean cross-entropy records the total weight of its valid labels. Failing that, a mean
-    written as `masked.sum() / count` shows its count. Only several are read from a device.
+    written as `masked.sum() / count` shows its count. A single count stays on its device.
     """
     cross_entropies, quotients = [], []
     for node in autograd_nodes([loss.grad_fn], _is_arithmetic):
@@ -66,7 +66,7 @@ def label_counts(loss: Tensor) -> list[Scalar]:
 
 
 def _nothing_if_empty(count: Scalar, gradients: tuple[Any, ...], _: object) -> Any:
-    """A mean over no labels has no weight, but its gradient would be 0 / 0."""
+    """A hook that zeroes the gradient of a mean over no labels, which would be 0 / 0."""
     if gradients[0] is None or not (isinstance(count, Tensor) or count == 0):
         return None
     return if_zero(count, torch.zeros_like(gradients[0]), gradients[0]), None

@@ -101,7 +101,7 @@ def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
 
 
 def _lay_out_state(state: dict[str, Any], sharding: Sharding) -> None:
-    """State from `load_state_dict` may be whole, or cut in another way than its parameter."""
+    """Shard optimizer state like its parameter. After `load_state_dict` it may not be."""
     for key, value in state.items():
         if type(value) is not ShardedTensor:
             if _spans(value, sharding):
@@ -112,8 +112,10 @@ def _lay_out_state(state: dict[str, Any], sharding: Sharding) -> None:
 
 
 def _share_overflow(optimizer: Optimizer, found: dict[torch.device, Tensor], zero: Tensor) -> None:
-    """An overflow on one stage, or in one rank's declared shard, makes all ranks skip the step.
-    The op that finds overflows has already told the other ranks of the gradient's own mesh."""
+    """Make all ranks skip the step after an overflow on one stage, or in a declared shard.
+
+    The op that finds overflows has already told the other ranks of the gradient's own mesh.
+    """
     parameters = [getattr(each, "successor", each) for each in _parameters(optimizer)]
     if any(PARALLELISED in vars(each) and _is_hidden_from_some(each) for each in parameters):
         total = sum((flag.to(zero.device) for flag in found.values()), zero)

@@ -55,6 +55,7 @@ def _needs_other_ranks(value: object) -> bool:
 
 
 def whole_copy(tensor: Tensor) -> Tensor:
+    """A plain copy of the whole tensor. Collective if other ranks hold parts of it."""
     layout = declared_layout(tensor)
     if isinstance(tensor, ShardedTensor) and ON_STAGE in vars(tensor):
         everywhere = Sharding.replicated(job.world_mesh(), tensor.shape)

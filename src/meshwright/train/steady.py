@@ -41,7 +41,7 @@ class Steady:
         self._choice: Choice | None = None
 
     def hear(self, call: ModelCall) -> None:
-        """The ranks have met for this call."""
+        """Note the reports of a call for which the ranks have met."""
         reports = [report._replace(seed=0) for report in call.reports]
         is_alike = call.topic == self._topic
         self._calls.note(
@@ -51,7 +51,7 @@ class Steady:
         self._meeting = self._rendezvous.meetings
 
     def note(self, call: ModelCall, choice: Choice) -> None:
-        """A program serves it."""
+        """Keep the program that serves this call, if a repeat could start it without a meeting."""
         shares_seed = len({report.seed for report in call.reports}) == 1
         needs_more = call.windows or any(tensor.requires_grad for tensor in call.tensors)
         if not needs_more and (shares_seed or not choice.program.is_random):
@@ -63,7 +63,7 @@ class Steady:
         circumstances: Callable[[str], Hashable],
         run: Callable[[ModelCall, Choice], Result],
     ) -> Result | None:
-        """None if the ranks must meet after all."""
+        """Run the last call's program again. None if the ranks must meet after all."""
         last, rank = self._choice, job.rank()
         if last is None or not self._calls or last.circumstances != circumstances(last.digest):
             return None

@@ -85,6 +85,7 @@ class Store:
         self.list_tensors()
 
     def list_tensors(self) -> None:
+        """Record what the modules hold now, for `changed` to compare with."""
         modules = list(self._model.modules())
         self.modules, self.buffers = modules, list(self._model.buffers())
         self._tables = [table for each in modules for table in tensor_tables(each)]

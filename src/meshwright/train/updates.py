@@ -23,7 +23,10 @@ _SHAPE, _DTYPE, _IS_CPU = attrgetter("shape"), attrgetter("dtype"), attrgetter("
 
 
 def update_shards(update: Callable[..., None], *lists: Any, **options: Any) -> None:
-    """`lists` are the parameters, their gradients, and one list for each kind of state."""
+    """Run an optimizer's functional update, such as `adam`, on the local shards.
+
+    `lists` are the parameters, their gradients, and one list for each kind of state.
+    """
     if len(lists) < 2 or set(map(type, lists)) != {list} or options.get("differentiable"):
         return update(*lists, **options)
     parameters, gradients, *states = lists
@@ -56,8 +59,7 @@ def update_shards(update: Callable[..., None], *lists: Any, **options: Any) -> N
 
 
 def _local_lists(lists: tuple[Any, ...], sharded: list[int]) -> list[list[Any]] | None:
-    """Copies of the lists, with shards for the parameters and their state; None unless each
-    parameter's state is laid out as it is."""
+    """Copies of the lists with local shards. None if any state is sharded unlike its parameter."""
     parameters, gradients, *states = local = [list(each) for each in lists]
     states = [state for state in states if state]
     for index in sharded:
@@ -82,8 +84,10 @@ def _local_lists(lists: tuple[Any, ...], sharded: list[int]) -> list[list[Any]] 
 
 
 def _fused_adam_is_the_same(lists: list[list[Any]], options: dict[str, Any]) -> bool:
-    """Left to choose, torch runs Adam on a CPU as ten ops a parameter. Its fused kernel is one,
-    but walks through memory, so it pairs the right elements only where all strides agree."""
+    """Whether Adam's fused CPU kernel can replace the ten ops a parameter that torch would run.
+
+    That kernel walks through memory, so it pairs the right elements only where all strides agree.
+    """
     if len(lists) != 6 or options.get("fused") is not None or options.get("foreach") is not None:
         return False
     parameters, gradients, *averages, steps = lists

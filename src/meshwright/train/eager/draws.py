@@ -34,7 +34,7 @@ _STREAMS: list[int] = []
 
 
 def is_random(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Attention is tagged as random even without dropout."""
+    """Whether this call draws random numbers. Torch tags attention so even without dropout."""
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
     names = (argument.name for argument in op_schema(op).arguments)
@@ -50,6 +50,8 @@ def undecomposed(op: Any) -> Callable[..., Any] | None:
 
 @dataclass
 class Draws:
+    """The random ops of one call, on `rows` rows that start at `first_row` of the global batch."""
+
     seed: int
     first_row: int
     rows: int
@@ -106,7 +108,7 @@ class Drawing(TorchDispatchMode):
 
 
 def _stream(number: int) -> int:
-    """What capture gives the random op with this number."""
+    """The constant that a capture mixes into the seed of the random op with this number."""
     if number >= len(_STREAMS):
         generator = torch.Generator().manual_seed(0)
         with real_tensors():

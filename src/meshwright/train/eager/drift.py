@@ -15,8 +15,11 @@ Changes = dict[str, float]  # by name, the sum of each tensor that forward chang
 
 
 class Drift:
-    """A write through `.data` shows only in the values. Reading them all is too slow for every
-    call, so that is done at calls 1, 2, 4, 8 and so on, and after any write that torch counted."""
+    """Compares the sums of the parameters and buffers before and after forward.
+
+    A write through `.data` shows only in the values. Reading them all is too slow for every call,
+    so that is done at calls 1, 2, 4, 8 and so on, and after any write that torch counted.
+    """
 
     def __init__(self, model: nn.Module, store: Store) -> None:
         self._model, self._store, self._calls = model, store, 0
@@ -49,7 +52,7 @@ class Drift:
         return sum(map(version, self._store.parameters))
 
     def _tensors(self) -> dict[str, Tensor]:
-        """Batch norm has a warning of its own."""
+        """The tensors that all ranks hold whole. Batch norm's buffers have their own warning."""
         norms = (each for each in self._store.modules if isinstance(each, BatchNorm))
         skipped = {id(buffer) for norm in norms for buffer in norm.buffers()}
         named = {state.name: state.parameter for state in self._store.states if not state.is_cut}
@@ -59,5 +62,4 @@ class Drift:
 
 def _sums(tensors: dict[str, Tensor]) -> Changes:
     with torch.no_grad():
-        sums = {name: float(t.sum().abs().nan_to_num()) for name, t in tensors.items()}
-    return sums
+        return {name: float(t.sum().abs().nan_to_num()) for name, t in tensors.items()}

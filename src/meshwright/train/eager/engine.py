@@ -54,6 +54,8 @@ class Unproven(Exception):
 
 
 class Engine:
+    """A model with the parts that gather its parameters and reduce its gradients."""
+
     def __init__(
         self, model: nn.Module, store: Store, context: ParallelContext, loss_fn: LossFn | None
     ) -> None:
@@ -80,7 +82,7 @@ class Engine:
         return next((p.device for p in self.store.parameters), torch.device("cpu"))
 
     def replan(self) -> None:
-        """The store has adopted other parameters."""
+        """Start afresh after the store has adopted other parameters."""
         self.reducer.replan()
         self.zero.replan()
         self._recomputations.clear()
@@ -90,6 +92,7 @@ class Engine:
 
     @contextmanager
     def running(self, footprint: Footprint) -> Iterator[None]:
+        """Inside, the model's code gets whole parameters, and recomputes as `footprint` says."""
         with ExitStack() as stack:
             if (policy := footprint.recompute) != "none" and torch.is_grad_enabled():
                 if policy not in self._recomputations:
@@ -117,7 +120,7 @@ class Engine:
         return output, loss
 
     def end_forward(self, message: Any, error: Exception | None) -> list[tuple[Any, Any]]:
-        """Every rank's message, and its error if it has one."""
+        """Meets the other ranks. Returns each one's message, and its error if it has one."""
         if isinstance(error, CollectiveError):
             raise error
         try:
@@ -130,14 +133,14 @@ class Engine:
         raise error
 
     def expect_backward(self, output: Any) -> None:
-        """A rank must see backward through even if none of its parameters gets a gradient."""
+        """Hooks the outputs, so that a rank joins backward even if no parameter gets a gradient."""
         for tensor in tensors_in(output) or flatten(output)[0]:
             if tensor.grad_fn is not None:
                 with below_subclass_functions():  # deferred logits would take it for the user's
                     tensor.register_hook(self.reducer.join_backward)
 
     def for_all_rows(self, output: Any, dims: Sequence[int | None]) -> Any:
-        """Under `full_batch` the caller passed every row, so it gets every row's outputs."""
+        """Gathers the outputs along `dims`, since under `full_batch` the caller passed all rows."""
         group = Mesh((len(self.data_ranks),), ("data",), self.data_ranks)
         tensors, structure = flatten(output)
         self.rendezvous.course = None  # these gathers have a backward

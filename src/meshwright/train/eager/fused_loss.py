@@ -65,14 +65,14 @@ class Heads:
         self._made: list[Head] = []
 
     def as_it_runs(self, graph: Graph) -> Graph:
-        """The graph that holds what an eager call of it holds."""
+        """The graph with its loss fused if an eager call would fuse it, to estimate memory from."""
         fused = with_fused_loss(graph) if self._heads else graph
         heads = (node.origin.module for node in fused.nodes if node.op is FUSED_LOSS)
         return fused if all(name in self._heads for name in heads) else graph
 
     @contextmanager
     def deferring(self) -> Iterator[list[Head]]:
-        """Gives the heads that have run inside."""
+        """Inside, the heads defer their logits. Gives a list that collects their calls."""
         made = self._made = []
         with ExitStack() as undo:
             for module, forward in self._heads.values():
@@ -93,17 +93,13 @@ class Heads:
         kind = x.device.type
         if torch.is_autocast_enabled(kind) and weight.dtype != torch.float64:
             dtype = torch.get_autocast_dtype(kind)
-            x, weight, bias = (
-                x.to(dtype),
-                weight.to(dtype),
-                None if bias is None else bias.to(dtype),
-            )
+            x, weight = x.to(dtype), weight.to(dtype)
+            bias = None if bias is None else bias.to(dtype)
         if x.dtype != weight.dtype or x.device != weight.device:
             return functional.linear(x, weight, bias)  # which raises
         # The model may write to its hidden states afterwards.
-        self._made.append(
-            head := Head(x.clone(memory_format=torch.contiguous_format), weight, bias)
-        )
+        head = Head(x.clone(memory_format=torch.contiguous_format), weight, bias)
+        self._made.append(head)
         return head.logits()
 
     def _pays(self, x: Tensor, weight: Tensor) -> bool:
@@ -126,7 +122,7 @@ class Heads:
 
 
 def handed_out(output: Any, heads: Sequence[Head]) -> Any:
-    """The output of a call, whose logits may be read at any later time."""
+    """Prepares a call's output for the caller, who may read its logits at any later time."""
     for head in heads:
         head.keep_weights()
     if all(head.was_fused for head in heads):
@@ -271,7 +267,7 @@ def _rearranged(x: Tensor, lazy: LazyValue, classes: int) -> tuple[Tensor, Squas
 
 
 class _Linear(torch.autograd.Function):
-    """Gradients reach it only if the logits were read."""
+    """A linear layer whose result is deferred. Gradients reach it only if that was read."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, head: Head) -> Tensor:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -68,6 +68,8 @@ class _Attempt(NamedTuple):
 
 
 class GlobalBatch:
+    """Runs eager calls in the planned modes, and keeps what watching found for each kind."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._sites: OrderedDict[Hashable, Sites] = OrderedDict()
@@ -103,7 +105,7 @@ class GlobalBatch:
         stepping: bool = False,
         count: int = 1,
     ) -> Result:
-        """`share` is one of `count` micro-batches."""
+        """Runs this rank's rows, or one of `count` micro-batches of them."""
         return self._run(call, share, footprint, stepping, count)[0]
 
     def on_all_rows(self, call: ModelCall, share: Share, footprint: Footprint) -> Result:
@@ -146,6 +148,7 @@ class GlobalBatch:
         count: int = 1,
         alone: bool = False,
     ) -> tuple[Result, Sites]:
+        """Runs forward until all ranks accept it. `alone` says that `share` has all the rows."""
         engine = self._engine
         alone = alone or (engine.ranks == 1 and count == 1)
         has_rows = share.rows != 0 or alone
@@ -249,12 +252,22 @@ class GlobalBatch:
         held |= {storage_id(s.parameter): s.name for s in engine.store.states if not s.is_cut}
         held |= {storage_id(buffer): name for name, buffer in engine.model.named_buffers()}
         given = [*call.arguments[0], *call.arguments[1].values()]
-        batch = sum(counts), given, is_one_batch, share.can_be_cut
-        watch = Watch(sites, joins, draws, call.same_inputs, held, *batch)
-        if not alone:
-            self._leftovers.tag(watch.tracker, share.rows)
+        watch = Watch(
+            sites,
+            joins,
+            draws,
+            may_branch_alike=call.same_inputs,
+            state=held,
+            total_rows=sum(counts),
+            arguments=given,
+            is_one_batch=is_one_batch,
+            can_probe=share.can_be_cut,
+        )
+        if alone:
+            return watch
+        self._leftovers.tag(watch.tracker, share.rows)
         heard = [report.inputs for report in call.reports]
-        for index, (tensor, role) in enumerate(() if alone else zip(share.tensors, share.roles)):
+        for index, (tensor, role) in enumerate(zip(share.tensors, share.roles)):
             if isinstance(role, int):
                 main = call.roles.counts(call.names[index], heard) == call.counts
                 watch.tags[tensor] = RowDim(role, tensor.shape[role], main=main)
@@ -304,13 +317,15 @@ class GlobalBatch:
             sites.must_watch |= bool(problem)
             doubts = not sites.probed.issuperset(watch.doubts)
             tracker = watch.tracker
-            report = _ForwardReport(
-                *report[:3], tracker.feeds_back, tracker.activation_bytes, doubts
+            report = report._replace(
+                feeds_back=tracker.feeds_back,
+                activation_bytes=tracker.activation_bytes,
+                has_doubts=doubts,
             )
         reports, errors = zip(*engine.end_forward(report, error))
         return _Attempt(mode, output, loss, report, error, reports, errors)
 
-    def _problem(self, call: ModelCall, reports: Any) -> str | None:
+    def _problem(self, call: ModelCall, reports: Sequence[_ForwardReport]) -> str | None:
         if any(report.feeds_back for report in reports):
             self._feeds_back.add(call.kind)
         problems = [report.problem for report in reports if report.problem]
@@ -332,7 +347,7 @@ def _others(call: ModelCall) -> list[Any]:
 
 
 def _with_joined_counts(output: Any, mode: Interceptor) -> Any:
-    """An output that counts over the rows, such as the right answers, is the global count."""
+    """Joins the outputs that count over the rows, such as the number of right answers."""
     if not any(isinstance(each, str) for each in mode.sites.outputs.values()):
         return output
     tensors, structure = flatten(output)

@@ -36,7 +36,7 @@ class GradientHooks:
         self._aside: dict[int, Tensor | None] = {}
 
     def install(self) -> None:
-        """Frozen parameters get hooks too, in case they train later."""
+        """Hook every parameter, also the frozen ones, in case they train later."""
         self._users = {
             index: hold_hooks(p, partial(self._arrive, id(p)), self._divert)
             for index, p in enumerate(self._store.parameters)

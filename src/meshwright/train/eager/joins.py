@@ -56,7 +56,10 @@ class Joins:
     def join(
         self, part: Tensor, op: str, place: Hashable, need: Need, count: Scalar | None = None
     ) -> Joined | None:
-        """None if the other ranks are not at this place. A `mean` takes this rank's `count`."""
+        """Combines the ranks' parts by `op`. None if the other ranks are not at this place.
+
+        For a mean, `count` is the number of terms in this rank's part.
+        """
         with no_function_modes(), real_tensors():
             weight = (1.0 if count is None else count) * self.has_rows
             small = part.numel() <= _IN_A_MESSAGE and not part.is_complex()

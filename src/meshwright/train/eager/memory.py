@@ -60,8 +60,9 @@ class Activations:
         return Activations(_KEPT * made, _KEPT_RECOMPUTING * made, *size_of(call))
 
     def at(self, call: ModelCall, recompute: str) -> float:
+        """The bytes at the sizes of this call."""
         elements, length = size_of(call)
-        kept = {"none": self.kept, "full": self.recomputing}.get(recompute, self.kept)
+        kept = self.recomputing if recompute == "full" else self.kept
         # Attention may keep a score for each pair of positions.
         growth = math.sqrt(max(length / max(self.length, 1), 1))
         return kept * elements / max(self.elements, 1) * growth
@@ -83,9 +84,8 @@ class Budget:
         self._state = 0
         for state in store.states:
             held = state.storage.largest_numel * state.parameter.itemsize
-            held = (
-                held * state.storage.mesh.size // state.mesh.size
-            )  # a stage has its share of them
+            # A pipeline stage holds only its share of the parameters.
+            held = held * state.storage.mesh.size // state.mesh.size
             self._state += held * (copies if state.parameter.requires_grad else 1)
             by_layer[state.layer] += state.nbytes * state.is_cut
         # A layer's whole gradient lives beside its whole parameters, and the next layer's.

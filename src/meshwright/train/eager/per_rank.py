@@ -69,6 +69,8 @@ class _LossReport(NamedTuple):
 
 
 class LocalBatch:
+    """Runs the model on this rank's rows, and weighs its loss against the other ranks'."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine, self._context = engine, engine.context
         model = engine.model
@@ -242,7 +244,7 @@ class LocalBatch:
         return torch.is_grad_enabled() and not inside
 
     def _after_direct_call(self, model: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        """The ranks weigh their losses in backward, since one may call the model alone."""
+        """Weighs the loss of `model.module(...)`, in backward, since one rank may call it alone."""
         if not self._is_direct() or self._is_hybrid:
             return
         try:
@@ -261,7 +263,7 @@ class LocalBatch:
             self._warn("batch norm that is called around the model uses the statistics of")
 
     def _align_buffers(self) -> None:
-        """Ranks would drift apart in running statistics; as in DDP, the first one's prevail."""
+        """Broadcasts the first rank's buffers, as DDP does, so that the ranks' do not drift."""
         if self._buffers_drift:
             self._buffers_drift = False
             buffers = [

@@ -46,7 +46,7 @@ class _Order:
 
 
 class Prefetcher:
-    """All ranks hear the same meetings, so all know the same orders."""
+    """Learns orders from the meetings. All ranks hear the same ones, so their orders agree."""
 
     def __init__(self, rendezvous: Rendezvous, start: Callable[[str], InFlight]) -> None:
         self._rendezvous, self._start = rendezvous, start

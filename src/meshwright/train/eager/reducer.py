@@ -41,8 +41,10 @@ class _Bucket(NamedTuple):
 
 
 class _Notes(NamedTuple):
+    """What a rank tells the others at the end of a backward pass."""
+
     arrivals: list[int]
-    """For each parameter; empty if there were none."""
+    """How many gradients came for each parameter; empty if there were none."""
     late: list[int]
     """The buckets that started without some gradient of this rank's."""
     unsent: list[int]
@@ -75,7 +77,7 @@ class Reducer:
 
     @property
     def may_defer(self) -> bool:
-        """What is unreduced cannot wait in a shard, or be shown to a hook."""
+        """Whether `.grad` can hold unreduced gradients, which no shard or user's hook may get."""
         return self.averages and not self._store.is_cut and not self.hooks.any_of_the_users()
 
     def reset(self) -> None:
@@ -87,12 +89,13 @@ class Reducer:
         self._replaces: set[int] = set()
         self._in_flight: deque[tuple[_Bucket, InFlight]] = deque()
         self._programs: deque[Callable[[], None]] = deque()
-        self._is_ending = self.only_programs_ran = False
-        """Whether all ranks have said so of this pass, which leaves no notes to compare."""
+        self._is_ending = False
+        self.only_programs_ran = False
+        """Whether all ranks have said that of this pass, which leaves no notes to compare."""
         self.after_reset()
 
     def join_backward(self, *_: object) -> None:
-        """From inside a backward pass that the user started: see it through, if nobody does."""
+        """Begin a pass from inside the user's backward, to end with it, unless one is running."""
         if not self.running:
             self.begin(reduce=not (self.defers and self.may_defer))
             after_backward(self._end_backward)

@@ -19,6 +19,8 @@ from meshwright.comm.consensus import if_all_claim, meet_in_step, require_same_a
 
 
 class Need(IntEnum):
+    """How much a rank needs an answer. Where topics differ, those that need it least go without."""
+
     GATHER = 0
     """The topic is a layer to gather."""
     OPTIONAL = 1
@@ -107,7 +109,7 @@ class Rendezvous:
         self._expected.discard(node)
 
     def forget(self) -> None:
-        """A backward pass has ended, and what was said of it no longer holds."""
+        """Drop what the ranks have said about a backward pass that has ended."""
         self.overlap, self.course = False, b""
 
     def _request(self, need: Need, topic: Hashable, message: Any) -> Request:

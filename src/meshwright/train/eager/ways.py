@@ -63,7 +63,10 @@ class EagerWays:
         return joinable and self.budget.footprint(call, self._engine.ranks)[1]
 
     def run(self, call: ModelCall, findings: Findings, scale: Scalar) -> Result:
-        """Raises Unproven once it has noted in `findings` that the way it tried does not serve."""
+        """Runs the call in the fastest way that `findings` allow.
+
+        If that way does not serve, it notes so in `findings` and raises `Unproven`.
+        """
         share = self._share(call)
         if findings.unproven and self.can_replicate(call) and not findings.ranks_differ:
             try:

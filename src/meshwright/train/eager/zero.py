@@ -106,7 +106,7 @@ class Zero:
 
     @contextmanager
     def holding(self) -> Iterator[None]:
-        """Parameters do not change inside, so ZeRO-2 gathers them once for all micro-batches."""
+        """Inside, ZeRO-2 gathers once for all micro-batches, so no parameter may change."""
         self._release(keep_wholes=False)
         self._holding = True
         try:
@@ -182,7 +182,7 @@ class Zero:
         return stand_in
 
     def _is_recomputing(self) -> bool:
-        """Hooks run in backward too, but without gradients, and mean the stored parameters."""
+        """Whether backward is running the model's code again, and not one of the user's hooks."""
         return _torch.in_backward() and (torch.is_grad_enabled() or _torch.in_custom_function())
 
     def _whole(self, index: int) -> Tensor:
@@ -209,7 +209,7 @@ class Zero:
         return flight
 
     def _receive(self, until: str | None = None) -> None:
-        """In the order in which they started, whichever this rank needs first."""
+        """Wait for the gathers in the order in which they started, up to the layer `until`."""
         for layer in list(self._arriving):
             self._hold(layer, self._arriving.pop(layer).wait())
             if layer == until:
@@ -271,7 +271,7 @@ class Zero:
 
 
 class _StandIn(Tensor):
-    """A plain tensor, but that a write through `.data` counts as a write."""
+    """A gathered parameter. Unlike in a plain tensor, a write to `.data` raises its version."""
 
     __torch_function__ = _torch.no_torch_function
 

@@ -82,18 +82,23 @@ class Counting:
         return is_extreme and self._is_one_batch and is_users(frame.f_code)
 
     def number(self, name: str, tag: PartialOverRows, value: Any) -> Any:
+        """The Python number that the model gets for a value that is reduced over its rows."""
         if tag.op == "max":  # such as the last of this rank's segments
             self.escapes.sizes.add(value + 1)
         if name != "item" or isinstance(value, bool):
-            self.escapes.numbers.update([value] if tag.op == "sum" and name == "int" else [])
+            if tag.op == "sum" and name == "int":
+                self.escapes.numbers.add(value)
             return value
         if tag.op == "sum" and isinstance(value, int):
             return counts.count(value, None, self.escapes)
         return counts.derived(value, self.escapes) if tag.op == "sum" else value
 
     def operands(self, name: str, args: Any, frame: FrameType) -> tuple[tuple[int, str, Need], ...]:
-        """Counts over this rank's rows stay so while they serve as sizes and indices. They are
-        joined where they enter arithmetic on values, or a condition."""
+        """The arguments to join before a function runs, as in `Action.operands`.
+
+        A count stays this rank's own while it serves as a size or an index. It is joined where it
+        enters arithmetic on values, or a condition.
+        """
         if name not in _ARITHMETIC and name not in CLAMPS and name not in _COMPARISONS:
             return ()
         found = []
@@ -119,32 +124,28 @@ class Counting:
         return bool(self._state.get(storage_id(tensor)))
 
     def sized_by_rows(self, name: str, sizes: list[int], result: Tensor) -> None:
-        """A tensor that is made, or viewed, with a count as one of its sizes has rows there."""
-        tag = self.tags.get(result)
-        at = next((at for at, size in enumerate(sizes) if isinstance(size, Count)), None)
+        """Tags a new tensor that was made with a count, as its value or as one of its sizes."""
         if name in FROM_DATA and not result.ndim:
-            self.tags[result] = PartialOverRows(None if at is None else "sum")
-        if at is None:
-            return
-        size: Any = sizes[at]
-        dim = 0 if name == "arange" else result.ndim - len(sizes) + at
-        if not 0 <= dim < result.ndim or result.shape[dim] != int.__int__(size):
-            return
-        regular = size.total is not None
-        if name in _SIZED and not isinstance(tag, RowDim | PartialOverRows):
-            self.tags[result] = RowDim(
-                dim, self._rows if regular else result.shape[dim], 1, regular
-            )
-        elif name in ("view", "reshape") and isinstance(tag, RowDim):
-            is_vague = not tag.in_order or (tag.size == 1 and not tag.main)
-            if is_vague and tag.dim != dim:
-                rows = min(tag.size, result.shape[dim])
-                self.tags[result] = tag._replace(dim=dim, outer=1, size=rows)
+            is_count = any(isinstance(size, Count) for size in sizes)
+            self.tags[result] = PartialOverRows("sum" if is_count else None)
+        is_tagged = isinstance(self.tags.get(result), RowDim | PartialOverRows)
+        if name in _SIZED and not is_tagged and (found := _counted_dim(name, sizes, result)):
+            dim, in_order = found[0], found[1].total is not None
+            rows = self._rows if in_order else result.shape[dim]
+            self.tags[result] = RowDim(dim, rows, in_order=in_order)
 
     def viewed(self, name: str, args: Any, sizes: list[int], result: Tensor, line: Place) -> None:
-        """The rows must be in the dim of a view that more of them would lengthen."""
+        """Moves a view's tag to the dim that more rows would lengthen, or complains."""
         rows, now = self.tags[args[0]], self.tags.get(result)
-        if not (rows.in_order and rows.main and isinstance(now, RowDim)):
+        if not isinstance(now, RowDim):
+            return
+        # The shapes do not tell where picked entries go, but a count among the sizes does.
+        is_vague = not now.in_order or (now.size == 1 and not now.main)
+        counted = _counted_dim(name, sizes, result) if is_vague and name != "unflatten" else None
+        if counted and (dim := counted[0]) != now.dim:
+            now = now._replace(dim=dim, outer=1, size=min(now.size, result.shape[dim]))
+            self.tags[result] = now
+        if not (rows.in_order and rows.main):
             return
         if name == "unflatten" and (len(args) < 2 or args[1] % args[0].ndim != rows.dim):
             return
@@ -162,7 +163,10 @@ class Counting:
             self.escapes.complain(f"{name} combines rows with each other")
 
     def indexed(self, name: str, args: Any, kwargs: Any, frame: FrameType) -> None:
-        """Libraries work in chunks, and are written for any number of rows."""
+        """Checks an index or a slice that may keep the rows apart only as this rank has so few.
+
+        Libraries are exempt: they work in chunks, and are written for any number of rows.
+        """
         tensor, rows, own = args[0], self.tags[args[0]], self._rows
         if not (is_users(frame.f_code) and rows.main and tensor.is_floating_point()):
             return
@@ -179,6 +183,7 @@ class Counting:
             self.needs_more_rows |= taken is not None and not isinstance(taken, slice)
 
     def number_rows(self, numbers: Tensor) -> None:
+        """Marks an `arange` over the rows, which starts anew on each rank."""
         tag = self.tags.get(numbers)
         if isinstance(tag, RowDim) and tag.in_order and numbers.is_floating_point():
             self.escapes.complain("the rows are numbered")
@@ -192,6 +197,16 @@ def sizes_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[int]:
         if isinstance(value, list | tuple) and all(isinstance(each, int) for each in value):
             return list(value)
     return [value for value in args if isinstance(value, int)]
+
+
+def _counted_dim(name: str, sizes: Sequence[int], result: Tensor) -> tuple[int, Count] | None:
+    """The first count among a function's sizes, and the dim of its result that is so long."""
+    for at, size in enumerate(sizes):
+        if isinstance(size, Count):
+            dim = 0 if name == "arange" else result.ndim - len(sizes) + at
+            fits = 0 <= dim < result.ndim and result.shape[dim] == int.__int__(size)
+            return (dim, size) if fits else None
+    return None
 
 
 def _is_float(value: object) -> bool:

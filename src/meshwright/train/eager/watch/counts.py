@@ -31,6 +31,7 @@ class Escapes:
     problem: str | None = None
 
     def complain(self, what: str) -> None:
+        """Notes why the call may not give one device's result. The first reason is kept."""
         self.problem = self.problem or f"{what} ({user_line()})"
 
 
@@ -54,7 +55,7 @@ class DerivedFloat(Derived, float):
 
 
 class Count(DerivedInt):
-    """Its global value is the sum of the ranks'."""
+    """A count over this rank's rows, whose global value is the sum of the ranks'."""
 
     total: int | None
     """That sum, if the number of rows alone tells it."""
@@ -87,7 +88,7 @@ _watching: list[None] = []  # simulated ranks enter and leave in any order
 
 @contextmanager
 def len_keeping_counts() -> Iterator[None]:
-    """Python's own `len` turns whatever it is told into a plain integer."""
+    """Replaces `builtins.len`, which would turn a tensor's `Count` into a plain integer."""
     _watching.append(None)
     builtins.len = counting_len
     try:

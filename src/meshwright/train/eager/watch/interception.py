@@ -153,7 +153,7 @@ class Interceptor(TorchFunctionMode):
         return (function, *places), checkpoints
 
     def _log(self, site: Site, checkpoints: list[Any]) -> None:
-        """Backward runs a checkpointed function again, and it must get the same values."""
+        """Records the action in each activation checkpoint, whose second run must repeat it."""
         for holder, attribute in checkpoints:
             notes = vars(holder)
             log = notes.setdefault("meshwright_log", defaultdict(list))

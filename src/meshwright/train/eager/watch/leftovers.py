@@ -1,4 +1,4 @@
-"""What an eager call leaves on the modules is made of one rank's rows, also in the next call."""
+"""Carrying the tags of tensors that an eager call leaves on the modules over to the next call."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Leftovers:
         self._tags: dict[str, Tag] = {}
 
     def tag(self, tracker: Tracker, rows: int | None) -> None:
-        """Before a watched call on so many rows."""
+        """Before a watched call on `rows` rows, tags what earlier calls left."""
         for name, value in self._attributes() if self._tags else ():
             if (tag := self._tags.get(name)) and isinstance(value, Tensor):
                 if isinstance(tag, RowDim) and tag.dim < value.ndim:
@@ -28,7 +28,7 @@ class Leftovers:
                 tracker.tags[value], tracker.leftovers[value] = tag, name
 
     def learn(self, tracker: Tracker) -> bool:
-        """After it. Returns whether there are new ones, which the next call may read."""
+        """After a watched call, notes what it left. Returns whether any attribute is new."""
         known = len(self._tags)
         for name, value in self._attributes():
             if isinstance(value, Tensor) and is_local(tag := tracker.tags.get(value)):

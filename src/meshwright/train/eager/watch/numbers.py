@@ -63,13 +63,13 @@ class Numbers:
         }
 
     def counted(self, count: int, frame: FrameType, is_regular: bool) -> None:
-        """This function has read a size that counts the rows, or else a part of them."""
+        """Note that this function has read a size that counts the rows, or a part of them."""
         self._counts[frame.f_code].add(count)
         if not is_regular:
             self._irregular.add(frame.f_code)
 
     def exposed(self, frame: FrameType) -> None:
-        """This function has taken values of this rank's rows out of their tensor."""
+        """Note that this function has taken values of this rank's rows out of their tensor."""
         if is_users(frame.f_code):
             self._exposed.add(frame.f_code)
 

@@ -14,8 +14,9 @@ from meshwright.train.inputs.call import ModelCall
 
 
 class Restart:
-    """A snapshot takes milliseconds, so a model that has been seen to change nothing goes without.
+    """Restores the model's state to what it was before the call.
 
+    A snapshot takes milliseconds, so a model that has been seen to change nothing goes without.
     That is checked again at calls 1, 2, 4, 8 and so on.
     """
 
@@ -31,7 +32,7 @@ class Restart:
             self._snapshot = self._take()
 
     def save_buffers(self) -> None:
-        """The call has reached code that was never watched, and which may write to them."""
+        """Copies the buffers, as the call has reached unwatched code that may write to them."""
         if self._snapshot is None:
             with no_function_modes():
                 self._buffers = [(each, each.clone()) for each in self._engine.store.buffers]
@@ -46,6 +47,6 @@ class Restart:
         self._snapshot = self._snapshot or self._take()
 
     def learn(self) -> None:
-        """The call has ended well."""
+        """After a call that succeeded, notes whether it changed any state."""
         if self._checks and self._snapshot is not None:
             self._sites.leaves_traces = self._snapshot.differs()

@@ -17,8 +17,9 @@ from meshwright.train.eager.watch.watch import Watch
 
 
 def review(watch: Watch, engine: Engine, output: Any, loss: Tensor | None, has_graph: bool) -> None:
+    """Sets `watch.problem` if a result is this rank's own, and notes the outputs' row dims."""
     sites, tags, escapes = watch.sites, watch.tags, watch.escapes
-    parameters = [state[:2] for state in engine.store.states]
+    parameters = [(state.name, state.parameter) for state in engine.store.states]
     for name, tensor in (*parameters, *engine.model.named_buffers()):
         if is_local(tags.get(tensor)):
             escapes.complain(f"`{name}` is updated from the rows")

@@ -164,8 +164,9 @@ def _by_rule(
             # Integers are bookkeeping: sorting tokens by expert, or walking over the rows.
             offsets = name == "cumsum" and first.ndim == 1
             allowed = name in _PIECES | _SORTS or offsets or not rows.in_order
-            books = allowed and not first.is_floating_point()
-            if not books and (rows.main or (first.is_floating_point() and name not in _PIECES)):
+            is_bookkeeping = allowed and not first.is_floating_point()
+            matters = rows.main or (first.is_floating_point() and name not in _PIECES)
+            if matters and not is_bookkeeping:
                 raise RowsMeet
             same = name == "sort" and result.shape == first.shape
             # To sort a sort's indices gives the way back.
@@ -181,7 +182,7 @@ def _by_rule(
 
 
 def _pieces(name: str, args: Sequence[Any], rows: RowDim, out: list[Tensor]) -> list[Tag]:
-    """For an op that cuts the rows apart. Nothing if it cuts elsewhere, or not into single rows."""
+    """The tags of the pieces that an op cuts the rows into. Empty if its rule is to decide."""
     source, at = args[0], 2 if "split" in name else 1
     if (args[at] if len(args) > at else 0) % source.ndim != rows.dim:
         return []
@@ -262,7 +263,7 @@ def _reshaped(
 
 
 def _picks(name: str, args: Sequence[Any], given: Tagged, result: Tensor) -> Tag | None:
-    """For an op that picks entries by an index. None where its rule tells where the rows go."""
+    """The tag of the entries that an op picks by an index. None if its rule is to decide."""
     (source, rows), tags = given[0], {id(tensor): tag for tensor, tag in given}
     if name in ("index_select", "gather"):
         indexed = {args[1] % max(source.ndim, 1): args[2]}
@@ -311,7 +312,7 @@ def _rule(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Rul
 
 
 def _filled(operand: Operand) -> Operand:
-    """Rules keep an empty tensor whole, but a rank may well pick none of its rows."""
+    """Lengthens empty dims, which a rule would keep whole. A rank may pick none of its rows."""
     return replace(operand, shape=tuple(length or 2 for length in operand.shape))
 
 

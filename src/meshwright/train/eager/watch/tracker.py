@@ -139,7 +139,7 @@ class Tracker(_torch.TorchDispatchMode):
     def _follow_running_counts(
         self, op: OpOverload, name: str, given: Tagged, result: Tensor, tags: Sequence[Tag | None]
     ) -> None:
-        """A count along the rows may serve as offsets, but not meet a limit, such as a capacity."""
+        """Complains if a `cumsum` along the rows is compared with a limit, such as a capacity."""
         first = given[0][1]
         starts = (
             name == "cumsum" and isinstance(first, RowDim) and first.main and Other.LOCAL in tags

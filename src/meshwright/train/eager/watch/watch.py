@@ -47,6 +47,8 @@ _TO_PYTHON = {"item", "tolist", "numpy", "__int__", "__index__", "__float__", "_
 
 
 class Watch(Interceptor):
+    """The function mode of a watched call. Its `tracker` sees the ops inside each function."""
+
     def __init__(
         self,
         sites: Sites,
@@ -55,16 +57,16 @@ class Watch(Interceptor):
         may_branch_alike: bool,
         state: Mapping[Hashable, str],
         total_rows: int,
-        numbers: Sequence[object],
+        arguments: Sequence[object],
         is_one_batch: bool,
         can_probe: bool,
     ) -> None:
-        """`numbers` are those among the call's arguments."""
+        """`state` is as for `Tracker`. `arguments` are the call's, which count no rows."""
         super().__init__(sites, joins, draws, may_branch_alike)
         self.escapes = Escapes()
         self.tracker = Tracker(draws, state, self.escapes)
         self.tags = self.tracker.tags
-        self.numbers = Numbers(self.escapes, numbers, can_probe)
+        self.numbers = Numbers(self.escapes, arguments, can_probe)
         self.counting = Counting(self.tracker, self.numbers, total_rows, is_one_batch)
         self.is_ambiguous = self._in_function = False
         self.tracker.on_data = self._on_data
@@ -76,12 +78,8 @@ class Watch(Interceptor):
     @property
     def doubts(self) -> set[Hashable]:
         """What only a probe can settle."""
-        counting = self.counting
-        return {
-            *self.numbers.in_doubt,
-            *counting.odd_views,
-            *["one row"] * counting.needs_more_rows,
-        }
+        one_row = ["one row"] if self.counting.needs_more_rows else []
+        return {*self.numbers.in_doubt, *self.counting.odd_views, *one_row}
 
     def contradiction(self, probe: Watch, probe_failed: bool) -> str | None:
         """In words, what the same call did differently on another number of rows."""
@@ -213,7 +211,7 @@ class Watch(Interceptor):
     def _number(
         self, name: str, function: Function, part: Tensor, frame: FrameType
     ) -> tuple[Action, Any]:
-        """An integer that was reduced over the rows becomes a Python number."""
+        """Runs `item` or `int` on an integer that was reduced over the rows."""
         tag, action = self.tags[part], NOTHING
         if self.counting.is_global(part, frame):
             action = Action(((0, tag.op, Need.OPTIONAL),))
@@ -225,7 +223,7 @@ class Watch(Interceptor):
         return action, self.counting.number(name, tag, function(part))
 
     def _require_separable(self, name: str, first: Any, args: Any, kwargs: Any) -> None:
-        """Some functions make the rows meet inside, where no op shows it."""
+        """Complains of functions that combine the rows in a way that their ops do not show."""
         if name == "one_hot" and is_local(first):
             classes = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
             if classes < 0:
@@ -256,17 +254,15 @@ class Watch(Interceptor):
             self.numbers.made(name, result, frame)
 
     def _is_tally(self, args: Any) -> bool:
+        """Whether a `scatter_add` or `index_add` adds the rows into bins that all ranks share."""
         if len(args) != 4 or self.counting.tag(args[0]) not in (None, Other.TOTAL):
             return False
         bins, dim, index, source = args
-        rows, is_plain = (
-            self.counting.tag(index),
-            bins.is_floating_point() and not source.requires_grad,
-        )
+        rows = self.counting.tag(index)
+        is_plain = bins.is_floating_point() and not source.requires_grad
         along = isinstance(rows, RowDim) and (index.ndim == 1 or rows.dim == dim % index.ndim)
-        return (
-            along and is_plain and bins.shape[dim] not in self.escapes.numbers | self.escapes.sizes
-        )
+        own_sizes = self.escapes.numbers | self.escapes.sizes
+        return along and is_plain and bins.shape[dim] not in own_sizes
 
     def _reduced(self, name: str, args: Any, kwargs: Any, result: Any) -> tuple[str | None, Any]:
         """Join a function's result if it was reduced over the rows."""
@@ -310,7 +306,7 @@ class Watch(Interceptor):
         return result
 
     def _recurrent(self, function: Function, args: Any, rows: RowDim) -> Any:
-        """Vendors' kernels have no rules, but all keep the batch dim apart."""
+        """Runs an RNN, whose fused kernels have no rules but all keep the batch dim apart."""
         if rows.dim != (0 if args[-1] else 1):
             self.escapes.complain("a recurrent layer steps through the rows")
         self.tracker.follows_rows, self.tracker.drawn = False, []
