@@ -17,6 +17,7 @@ from meshwright.layout.sharding import Sharding
 from meshwright.mesh.mesh import Mesh
 from meshwright.routing.route import direct_route
 from meshwright.rules.local import AllToAll, Exchanging
+from meshwright.tensor import replicas
 from meshwright.tensor.spec import Spec
 
 
@@ -51,7 +52,7 @@ def label_for(cause: object, spec: Spec) -> Label:
             f"shard on {spec.sharding.mesh!r}. Call full_tensor() on the ranks before returning "
             "or saving it, or read the shard with to_local()"
         )
-    return Label(str(cause), user_line())
+    return Label(str(cause), user_line(), by_user=True)
 
 
 def is_at_home(spec: Spec) -> bool:
@@ -71,10 +72,23 @@ def moved(
         if (cut := _local_move(spec, target)) is not None:
             result = cut(local)
         else:
-            result = move(local, spec.sharding, target, label_for(cause, spec))
+            label = label_for(cause, spec)
+            if group := _group_of(spec, target):
+                replicas.compare(spec.sharding.mesh, group)
+            result = move(local, spec.sharding, target, label)
     if copy and (result is local or shares_memory(result, local)):
         return result.clone(memory_format=torch.contiguous_format)
     return result
+
+
+@lru_cache(maxsize=1 << 12)
+def _group_of(spec: Spec, target: Sharding) -> tuple[int, ...]:
+    """The ranks that meet this one in a move within a mesh; empty if there are none."""
+    mesh = spec.sharding.mesh
+    axes = {axis for step in direct_route(spec.sharding, target) for axis in step.axes}
+    if not axes or spec.coordinate is None or target.mesh != mesh:
+        return ()
+    return mesh.group_along(sorted(axes), spec.rank)
 
 
 @lru_cache(maxsize=1 << 12)

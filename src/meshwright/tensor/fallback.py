@@ -62,6 +62,7 @@ def run_whole(
     # Bad arguments also end up here. Torch's own error for them must come before any warning.
     if request.is_plausible:
         report(request)
+    request.note_plain(tensors, written)
     wholes = list(tensors)
     for index, (tensor, spec) in enumerate(zip(tensors, request.specs)):
         if isinstance(tensor, ShardedTensor):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from meshwright._torch import OpOverload, composite_kernel, op_schema, written_arguments
+from meshwright.comm.trace import Label
 from meshwright.layout.sharding import Sharding
 from meshwright.rules.local import Exchanging, Reduce
 from meshwright.tensor.exchange import drive, gathered, label_for, moved
@@ -21,7 +22,7 @@ from meshwright.tensor.sharded import (
     mark_written,
     wrap,
 )
-from meshwright.tensor.spec import spec_for
+from meshwright.tensor.spec import Spec, spec_for
 from meshwright.tensor.writes import store
 
 aten = torch.ops.aten
@@ -104,10 +105,15 @@ def norms(op: OpOverload, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
     for (mesh, _), indices in by_mesh.items():
         members = [tensors[index] for index in indices]
         spec = members[0]._spec
-        totals = drive(_norms(members, order, dtype), mesh, label_for(op, spec))
+        totals = drive(_norms(members, order, dtype), mesh, _label_in_step(op, spec))
         scalar = Sharding.replicated(mesh, ())
         results.update(zip(indices, (wrap(total, scalar, rank=spec.rank) for total in totals)))
     return [results[index] for index in range(len(tensors))]
+
+
+def _label_in_step(op: OpOverload, spec: Spec) -> Label:
+    """Clipping and unscaling are part of every step, in which no host should wait for another."""
+    return label_for(op, spec)._replace(by_user=False)
 
 
 def _norms(tensors: list[ShardedTensor], order: float, dtype: torch.dtype | None) -> Exchanging:
@@ -175,7 +181,7 @@ def unscale(op: OpOverload, args: Args, kwargs: Kwargs) -> None:
     specs = (each._spec for each in tensors_in(list(args)) if isinstance(each, ShardedTensor))
     for mesh, spec in {spec.sharding.mesh: spec for spec in specs}.items():
         if spec.coordinate is not None:
-            seen = drive(_largest(seen, len(spec.coordinate)), mesh, label_for(op, spec))
+            seen = drive(_largest(seen, len(spec.coordinate)), mesh, _label_in_step(op, spec))
     found.copy_(seen)
 
 

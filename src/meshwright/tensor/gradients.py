@@ -10,7 +10,9 @@ from typing import Any, cast
 
 import torch
 
+from meshwright._frames import user_line
 from meshwright._torch import hook_once, view_base
+from meshwright.tensor import replicas
 from meshwright.tensor.differentiable import move_to
 from meshwright.tensor.memory import Mirror
 from meshwright.tensor.sharded import ShardedTensor
@@ -32,7 +34,8 @@ def watch(tensor: torch.Tensor) -> None:
         if tensor.is_leaf:
             # The tensor's attributes, not the tensor: that would be a reference cycle.
             attributes = vars(tensor)
-            hook_once(tensor, lambda gradient: _in_layout(gradient, attributes))
+            source = None if tensor._is_weight else _as_replica(tensor)
+            hook_once(tensor, lambda gradient: _in_layout(gradient, attributes, source))
     elif (node := tensor.grad_fn) is None:
         hook_once(tensor, _plain)
     elif _WATCHED not in (notes := cast(dict[str, bool], node.metadata)):
@@ -44,8 +47,25 @@ def _plain(gradient: Any) -> Any:
     return gradient.full_tensor() if isinstance(gradient, ShardedTensor) else gradient
 
 
-def _in_layout(gradient: torch.Tensor | None, attributes: dict[str, Any]) -> torch.Tensor | None:
+def _as_replica(leaf: ShardedTensor) -> replicas.Source | None:
+    """Replicas that each compute their gradient drift apart if the kernels add with atomics."""
+    held, coordinate = leaf._sharding, leaf._spec.coordinate
+    if coordinate is None or all(held.mesh.axis_sizes[a] == 1 for a in held.replica_axes):
+        return None
+    return replicas.Source(
+        f"The replicas of a ShardedTensor of shape {list(held.shape)}, first used at "
+        f"{user_line()}, differ between {{ranks}}. Start them with equal values, and on GPUs use "
+        "torch.use_deterministic_algorithms(True) or mw.parallelize to keep them so.",
+        tuple(at for axis, at in enumerate(coordinate) if axis not in held.replica_axes),
+    )
+
+
+def _in_layout(
+    gradient: torch.Tensor | None, attributes: dict[str, Any], source: replicas.Source | None
+) -> torch.Tensor | None:
     leaf = attributes["_spec"]
+    if source is not None:
+        replicas.note(attributes["_local"], source, leaf.sharding.mesh)
     if type(gradient) is ShardedTensor:
         found = gradient._spec
         right = found.sharding is leaf.sharding and not found.sharding.partial

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
 
+from meshwright._frames import user_line
 from meshwright._torch import OpOverload
 from meshwright.layout.sharding import Sharding
 from meshwright.mesh.mesh import Mesh
 from meshwright.rules.operands import Arguments, flat_outputs, substitute, with_operands
 from meshwright.rules.rule import Operand
+from meshwright.tensor import replicas
 from meshwright.tensor.sharded import ShardedTensor, is_dense, make
 from meshwright.tensor.spec import Spec, Strides, inherited_spelling, spec_for, strides_of
 
@@ -33,6 +35,7 @@ class OpRequest:
     rank: int
     meshes: tuple[Mesh, ...]  # each tensor's own, which may be larger if it is replicated
     dense: bool  # no tensor is sparse
+    plain: tuple[int, ...]  # the tensors that are no `ShardedTensor`
 
     @staticmethod
     def of(op: OpOverload, args: Args, kwargs: Kwargs) -> OpRequest:
@@ -41,7 +44,15 @@ class OpRequest:
         specs = tuple(spec_on(mesh, rank, tensor) for tensor in tensors)
         meshes = tuple(t.mesh if isinstance(t, ShardedTensor) else mesh for t in tensors)
         dense = all(map(is_dense, tensors))
-        return OpRequest(op, *with_operands(args, kwargs), specs, mesh, rank, meshes, dense)
+        plain = tuple(at for at, t in enumerate(tensors) if not isinstance(t, ShardedTensor))
+        return OpRequest(op, *with_operands(args, kwargs), specs, mesh, rank, meshes, dense, plain)
+
+    def note_plain(self, tensors: Sequence[torch.Tensor], unread: Collection[int]) -> None:
+        """Has the ranks check, later, that the plain tensors which the op reads are equal."""
+        for index in self.plain:
+            if index not in unread:
+                source = _plain_source(user_line(), self.op, index)
+                replicas.note(tensors[index], source, self.mesh)
 
     def output_spec(
         self, sharding: Sharding, dtype: torch.dtype, device: torch.device, strides: Strides = None
@@ -79,6 +90,16 @@ class OpRequest:
         """What a rank outside the mesh holds in place of a shard of this result."""
         device = self.kwargs.get("device") or self.specs[0].device
         return torch.empty(0, dtype=result.dtype, device=device)
+
+
+@lru_cache(maxsize=1 << 12)
+def _plain_source(line: str, op: OpOverload, index: int) -> replicas.Source:
+    return replicas.Source(
+        f"A plain tensor meets a ShardedTensor at {line}, so it counts as replicated, but it "
+        "differs between {ranks}. The result is that of neither. Seed the ranks alike or use "
+        "mw.broadcast; if it is each rank's part of a larger tensor, use mw.from_local.",
+        (str(op), index),
+    )
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import repeat
 from typing import Any, cast
 
@@ -18,6 +19,7 @@ from meshwright.rules.rule import Dims, Operand, Rule
 from meshwright.rules.table import rule_for
 from meshwright.tensor.choose import choose
 from meshwright.tensor.exchange import drive, label_for, moved
+from meshwright.tensor.infinities import Product
 from meshwright.tensor.random import next_key
 from meshwright.tensor.reduced import remember
 from meshwright.tensor.request import (
@@ -53,7 +55,12 @@ class PlannedOp:
         self.request, self.rule = request, rule
         specs = request.specs
         sources = [spec.sharding for spec in specs]
-        self.strategy = choose(rule, sources, [spec.dtype.itemsize for spec in specs], goal)
+        itemsizes = [spec.dtype.itemsize for spec in specs]
+        self.strategy = choose(rule, sources, itemsizes, goal)
+        self.product = Product.of(rule, self.strategy, specs)
+        if self.product and not self.product.can_look(self.strategy, specs):
+            self.strategy = choose(replace(rule, linear=()), sources, itemsizes, goal)
+            self.product = None
         self.outputs = [output for output in self.strategy.outputs if output is not None]
         self.moves = [
             (index, target)
@@ -85,7 +92,10 @@ class PlannedOp:
 
     def __call__(self, tensors: list[torch.Tensor], args: Args, kwargs: Kwargs) -> Any:
         shards = self.inputs(tensors)
-        result = self.compute(shards, args, kwargs)
+        if self.product and not self.product.is_finite(shards):
+            result = self._compute_on_totals(self.product, shards, args, kwargs)
+        else:
+            result = self.compute(shards, args, kwargs)
         if type(result) is torch.Tensor and self._specs and result.dtype is self._specs[0].dtype:
             return make(result if self.direct else _owned(result, shards), self._specs[0])
         if type(result) is tuple and None in self.strategy.outputs:
@@ -99,6 +109,8 @@ class PlannedOp:
     def inputs(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The shards that the strategy asks for."""
         shards = [t._local if type(t) is ShardedTensor else t for t in tensors]
+        if self.request.plain:
+            self.request.note_plain(tensors, self.rule.unread)
         for index, target in self.moves:
             spec = self.request.specs[index]
             if index in self.rule.unread:
@@ -131,6 +143,18 @@ class PlannedOp:
         if self.exchanges:
             return drive(result, request.mesh, label_for(request.op, request.specs[0]))
         return result
+
+    def _compute_on_totals(
+        self, product: Product, shards: Sequence[torch.Tensor], args: Args, kwargs: Kwargs
+    ) -> Any:
+        """The first rank's term is then the whole result."""
+        request, spec = self.request, self.request.specs[0]
+        if spec.coordinate is None:
+            return self.compute(shards, args, kwargs)
+        totals = drive(product.with_totals(shards), request.mesh, label_for(request.op, spec))
+        result = self.compute(totals, args, kwargs)
+        is_first = not any(spec.coordinate[axis] for axis in product.axes)
+        return result if is_first else map_tensors(result, torch.zeros_like)
 
     def wrap(self, result: Any) -> Any:
         shards = tensors_in(result)

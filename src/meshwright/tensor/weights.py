@@ -63,4 +63,4 @@ def _whole(tensor: ShardedTensor, op: OpOverload | str) -> torch.Tensor:
     # A pipeline stage holds its weights for all ranks.
     mesh = held.mesh if held.mesh.size == job.world_size() else job.world_mesh()
     target = Sharding.replicated(mesh, held.shape)
-    return move(current_local(tensor), held, target, Label(str(op), user_line()))
+    return move(current_local(tensor), held, target, Label(str(op), user_line(), by_user=True))

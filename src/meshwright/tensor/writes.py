@@ -64,6 +64,7 @@ class InPlace:
         # Whether the op itself can run on the shards.
         self.local = (
             step.direct
+            and not step.product
             and step.outputs[0] is step.request.specs[0].sharding
             and all(index != 0 for index, _ in step.moves)
         )
