@@ -391,8 +391,11 @@ def run_cases(transport):
     """What went wrong in each case. After a failure the ranks are out of step, so it stops."""
     if transport == "nccl":
         transport = "torch"
-        mw.init(check=True)
+        mw.init(transport=transport, timeout=60)
         strict.stand_in_for_nccl()
+        with pytest.raises(mw.CollectiveError, match=r"rank 1 called all_reduce.*op=max"):
+            mw.all_reduce(torch.ones(2), "max" if mw.rank() == 1 else "sum")  # compared unasked
+        mw.init(check=True)
     mw.init(transport=transport, timeout=60)
     outcomes = {}
     for name, function in CASES.items():

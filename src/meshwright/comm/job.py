@@ -101,8 +101,10 @@ def init(
             "auto".
         timeout: How long to wait for another rank, in seconds or as a timedelta. The default is
             `MESHWRIGHT_TIMEOUT`, or ten minutes.
-        check: Compare the ranks' calls over NCCL too, which makes the CPU wait for the other ranks
-            at each. All other calls are always compared. The default is `MESHWRIGHT_CHECK`, or off.
+        check: True compares all of the ranks' calls over NCCL, and False none. The CPU waits for
+            the other ranks at each that is compared. The default is `MESHWRIGHT_CHECK`, or else
+            to compare your own collectives and ops on sharded tensors, but not a step's calls.
+            Calls that do not use NCCL are always compared.
 
     Raises:
         TypeError: `timeout` or `check` has the wrong type.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 
 _TRANSPORTS = ("auto", "torch")
-_SWITCHES = {"": False, "0": False, "false": False, "1": True, "true": True}
+_SWITCHES = {"": None, "0": False, "false": False, "1": True, "true": True}
 _LONGEST_TIMEOUT = 20 * 24 * 3600
 
 
@@ -18,7 +18,8 @@ class Options:
 
     transport: str = "auto"
     timeout: float = 600.0
-    check: bool = False
+    check: bool | None = None
+    """Whether to compare calls over NCCL. None compares those that the user's own code makes."""
 
     @staticmethod
     def from_environment() -> Options:

@@ -28,6 +28,8 @@ class Label(NamedTuple):
     """A length that the caller took to be the same on all members: see `UnevenError`."""
     doing: str = ""
     """What this call opens, in the user's words: "a step", "mw.save". The members must agree."""
+    by_user: bool = False
+    """Whether the user's own code made this call. A step's calls are agreed on when it opens."""
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ class Movement:
         """The movement of the gradient, if this one copies or sums."""
         call = self.call
         name = f"backward of {call.label.op}"
-        label = Label(name, call.label.line, terms=f"backward of {call.label.terms}")
+        label = Label(name, call.label.line, terms=f"backward of {call.label.terms}", by_user=True)
         assert call.dtype is not None
         who = call.rank, call.group, call.dtype, call.on_cpu
         return Movement.of(self.target, self.source, "sum", *who, label)

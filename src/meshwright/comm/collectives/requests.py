@@ -46,7 +46,7 @@ def movement_for(
     shown += "," if len(shape) == 1 else ""
     options = {"op": op or None, "split dim": split, "concat dim": concat, "src": src}
     given = "".join(f", {key}={value}" for key, value in options.items() if value is not None)
-    label = Label(name, line, f"{name}(shape ({shown}), {dtype}{given})")
+    label = Label(name, line, f"{name}(shape ({shown}), {dtype}{given})", by_user=True)
 
     source = target = Side(shape)
     if src is not None:  # A broadcast is a gather to which only `src` contributes.

@@ -98,7 +98,8 @@ class NetworkTransport(Transport):
     def _over_nccl(
         self, call: Call, sends: Sequence[Message], receives: Sequence[Message], like: Tensor
     ) -> Pending:
-        if self._options.check or call.label.extent is not None:
+        check = call.label.by_user if self._options.check is None else self._options.check
+        if check or call.label.extent is not None:
             self._gloo.compare(call)
         backend, key = (
             self._connections.get(call.group, "nccl", call).backend,
