@@ -34,7 +34,13 @@ def per_row(scores, y):
     return F.cross_entropy(scores, y, reduction="none")
 
 
+def while_sorted(change, scores, y):
+    order = y.argsort()
+    return (change(scores[order])[order.argsort()] * scores).mean()
+
+
 SEPARABLE = {
+    "sorted and put back": lambda m, s, y: while_sorted(torch.tanh, s, y),
     "mean": lambda m, s, y: F.cross_entropy(s, y),
     "class weights": lambda m, s, y: F.cross_entropy(s, y, weight=m.weights),
     "smoothing": lambda m, s, y: F.cross_entropy(s, y, label_smoothing=0.2),
@@ -59,6 +65,11 @@ COUPLED = {
     "largest": lambda m, s, y: s.max(),
     "rolled": lambda m, s, y: (s * s.roll(1, 0)).mean(),
     "next row": lambda m, s, y: (s * s[(torch.arange(len(s)) + 1) % len(s)]).mean(),
+    "every other row": lambda m, s, y: (s * s[torch.arange(len(s)) // 2]).mean(),
+    "reversed": lambda m, s, y: (s * s[torch.arange(len(s) - 1, -1, -1)]).mean(),
+    "table of rows": lambda m, s, y: (s.T * m.hidden.weight.flatten()[torch.arange(len(s))]).mean(),
+    "left sorted": lambda m, s, y: (s * s[y.argsort()]).mean(),
+    "sorted labels": lambda m, s, y: (s[:, 0] * y.sort().values).mean(),
     "first row": lambda m, s, y: (s * s[0]).mean(),
     "row number": lambda m, s, y: (s[:, 0] * torch.arange(len(s))).mean(),
     "sum plus mean": lambda m, s, y: s.sum() + s.square().mean(),

@@ -70,6 +70,8 @@ NOT_JOINED = {
     *("row number", "root of len", "times a reciprocal", "rows times a reciprocal"),
     *("sum over rows less one", "branch on the rows", "hardest rows"),
     *("loop over rows", "class means", "rolled labels", "sum over an item"),
+    *("left sorted", "sorted labels", "every other row", "reversed"),
+    "table of rows",
 }
 
 

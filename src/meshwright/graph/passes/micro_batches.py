@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -23,6 +23,8 @@ from meshwright.graph.capture.builder import Builder
 from meshwright.graph.follow import follow
 from meshwright.graph.graph import Graph, Node, Value, ancestors
 from meshwright.graph.passes.experts.balancing import find_balancing
+from meshwright.graph.passes.experts.sorting import sortings
+from meshwright.rules.invocation import Invocation
 from meshwright.rules.operands import substitute
 from meshwright.rules.ops.losses import SUM
 from meshwright.rules.rule import Operand
@@ -33,9 +35,7 @@ _NLL = {"nll_loss_forward", "nll_loss2d_forward"}
 _SUMS = {"sum", "nansum", "linalg__powsum", "mm", "bmm", "mv", "dot"}
 _COPIES = {"clone", "_to_copy", "repeat"}
 _LINEAR = _COPIES | {"neg", "add", "sub", "rsub", "sum", "mean", "stack", "cat"}
-# Given row numbers, these fetch each row's own data, or send tokens to experts and back.
-_ROUTING = {"index", "index_select", "gather", "index_copy", "index_put", "index_add", "scatter"}
-_RENUMBERING = _COPIES | _ROUTING | {"floor_divide", "cumsum"}
+_INDEXING = {"index", "index_select", "gather", "index_copy", "index_put", "index_add", "scatter"}
 # The name of a total that is 1 for the batch, so that a micro-batch gets its share of the rows.
 _SHARE = "share"
 
@@ -141,8 +141,14 @@ class _Analysis:
         self._summed: set[Value] = set()
         # Values that depend on which rows are together, and the op that made them so.
         self._coupled: dict[Value, Node] = {}
-        # Row numbers, and counts of routed tokens, which are harmless in routing only.
-        self._numbering: set[Value] = set()
+        # The rows' numbers 0, 1, 2, ... in any shape, and how many there are.
+        self._numbering: dict[Value, int] = {}
+        # For each op that follows a harmless sort, the inputs that only say where its rows go.
+        self._routes: dict[Node, set[Value]] = {}
+        for sorting in sortings(whole):
+            self._routes[sorting.sort] = set()
+            self._routes |= {node: {node.inputs[1]} for node in sorting.moves}
+            self._routes |= {node: {node.inputs[2]} for node in sorting.products}
         self._totals: dict[Value, Total] = {}
         self._builder = Builder()
         self._builder.nodes += (node for node in whole.nodes if not node.origin.backward)
@@ -229,28 +235,49 @@ class _Analysis:
             self._summed.update(node.results)
 
     def _visit(self, node: Node, twin: Node) -> None:
-        name, results, inputs = node.name, node.results, node.inputs
+        results, routes = node.results, self._routes.get(node) or self._own_rows(node, twin)
+        inputs = [value for value in node.inputs if value not in routes]
         by_rows = not self._rowed.isdisjoint(results)
         if by_rows or not self._known.issuperset(results):
-            self._take_totals(node)
-        if name in _ROUTING or "grouped_mm" in name:
-            inputs = (inputs[0], *(value for value in inputs[1:] if value not in self._numbering))
+            self._take_totals(node, inputs)
         culprit = next((self._coupled[v] for v in inputs if v in self._coupled), None)
-        if name == "sort" and by_rows and not culprit and not results[0].dtype.is_floating_point:
-            # Tokens sorted by expert: the sorted ids stay with their tokens, unlike the order.
-            self._numbering.add(results[1])
+        if node.name == "sort" and node in self._routes and by_rows and not culprit:
+            # The sorted ids stay with their tokens, unlike the order.
             self._coupled[results[1]] = node
             return
-        if name in ("arange", "histc"):
-            numbers = (by_rows or name == "histc") and not culprit
-        else:
-            numbers = (node.rule.view or name in _RENUMBERING) and inputs[0] in self._numbering
-        self._numbering.update(results if numbers else ())
-        degree = None if culprit or numbers else self._degree(node, twin, inputs != node.inputs)
+        numbers = by_rows and self._numbers_rows(node)
+        degree = None if culprit or numbers else self._degree(node, twin, bool(routes))
         if degree is None:
             self._coupled.update(dict.fromkeys(results, culprit or node))
         else:
             self._degrees.update(dict.fromkeys(results, degree))
+
+    def _numbers_rows(self, node: Node) -> bool:
+        """Whether the op counts along the rows. Notes the results that number every row."""
+        result = node.results[0]
+        if node.name == "arange":
+            call = Invocation(node.op, node.args, node.kwargs)
+            if (call.get("start", 0), call.get("step", 1)) == (0, 1):
+                self._numbering[result] = result.shape[0]
+            return True
+        source = node.inputs[0] if node.rule.view or node.name in _COPIES else None
+        if source in self._numbering and math.prod(result.shape) >= math.prod(source.shape):
+            self._numbering[result] = self._numbering[source]
+        return False
+
+    def _own_rows(self, node: Node, twin: Node) -> set[Value]:
+        """The indices with which each row picks itself, as in `x[arange(len(x)), labels]`."""
+        if node.name not in _INDEXING:
+            return set()
+        call = Invocation(node.op, node.args, node.kwargs)
+        ours, theirs = node.inputs[0].shape, twin.inputs[0].shape
+        indices = dict(enumerate(call.get("indices", ()))) or {call["dim"]: call["index"]}
+        return {
+            node.inputs[index.index]
+            for dim, index in indices.items()
+            if index and ours != theirs and ours[dim] != theirs[dim]
+            if self._numbering.get(node.inputs[index.index]) == ours[dim]
+        }
 
     def _degree(self, node: Node, twin: Node, routed: bool) -> int | None:
         """The degree of the op's results; None if micro-batches cannot give them."""
@@ -307,11 +334,11 @@ class _Analysis:
         fitting = (p for p in (0, 1, -1) if math.isclose(ours * self._ratio**p, theirs))
         return next(fitting, None)
 
-    def _take_totals(self, node: Node) -> None:
+    def _take_totals(self, node: Node, inputs: Sequence[Value]) -> None:
         """Inputs of this op that sum up the batch's data are counted ahead from now on."""
-        for value in node.inputs:
+        for value in inputs:
             pending = value in self._summed or value in self._coupled
-            plain = value not in self._rowed and value not in self._numbering
+            plain = value not in self._rowed
             if pending and plain and value in self._known and value in self._makers:
                 divides = node.name == "div" and node.inputs[1:] == (value,)
                 if self._makers[value] in self.balancing.nodes and not divides:

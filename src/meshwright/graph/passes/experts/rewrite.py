@@ -6,8 +6,7 @@ experts' ops get copies of those that `dispatch` has brought to them.
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,9 +16,8 @@ from meshwright._torch import OpOverload
 from meshwright.graph.capture.builder import Builder
 from meshwright.graph.graph import Graph, Node, Value
 from meshwright.graph.passes.experts.region import ExpertRegion
-from meshwright.graph.passes.experts.sorting import Collect, Sorting, Spread, Unrecognised
+from meshwright.graph.passes.experts.sorting import Collect, Sorting, Spread, sortings
 from meshwright.graph.ranges.sizes import Sizes
-from meshwright.rules.invocation import Invocation
 from meshwright.rules.ops.routed import EXPERT_MM, EXPERT_OP, RoutedCall
 from meshwright.rules.ops.routing import COMBINE, DISPATCH, ROUTE
 
@@ -30,7 +28,7 @@ def routed(graph: Graph, example: Sizes | None = None) -> Graph:
     """The graph with its tokens routed to experts. `example` has the sizes of a symbolic trace."""
     builder, renamed = Builder(example), dict[Value, Value]()
     owners: dict[Node, _Router] = {}
-    for sorting in _sortings(graph):
+    for sorting in (each for each in sortings(graph) if each.products):
         nodes = (sorting.sort, *sorting.factors, *sorting.moves)
         if owners.keys().isdisjoint(nodes):
             owners.update(dict.fromkeys(nodes, _Router(sorting, builder, renamed, example)))
@@ -50,28 +48,6 @@ def routed(graph: Graph, example: Sizes | None = None) -> Graph:
         for name in ("outputs", "gradients", "updates")
     }
     return replace(graph, nodes=tuple(builder.nodes), **ends).keeping(graph.outputs)
-
-
-def _sortings(graph: Graph) -> Iterator[Sorting]:
-    sorts = [node for node in graph.nodes if node.name == "sort"]
-    if not sorts:
-        return
-    makers = {value: node for node in graph.nodes for value in node.results}
-    users: dict[Value, list[tuple[int, Node]]] = defaultdict(list)
-    for place, node in enumerate(graph.nodes):
-        for value in node.inputs:
-            users[value].append((place, node))
-    ends = [*graph.outputs.values(), *graph.gradients.values(), *graph.updates.values()]
-    for sort in sorts:
-        ids, call = sort.inputs[0], Invocation(sort.op, sort.args, sort.kwargs)
-        if len(ids.shape) != 1 or ids.dtype.is_floating_point or call["descending"]:
-            continue
-        try:
-            sorting = Sorting(sort, makers, users)
-        except Unrecognised:
-            continue
-        if not any(map(sorting.depends_on_order, ends)):
-            yield sorting
 
 
 class _Router:

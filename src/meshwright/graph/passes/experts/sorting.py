@@ -8,12 +8,13 @@ account. That is what this proves.
 from __future__ import annotations
 
 import heapq
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
-from meshwright.graph.graph import Node, Value
+from meshwright.graph.graph import Graph, Node, Value
 from meshwright.rules.invocation import Invocation
 
 # Besides pointwise ops, these do not care where in a dim an element is, if they may split it.
@@ -29,7 +30,7 @@ _UNIFORM = (*_ZEROS, "ones", "new_ones", "ones_like", "full", "new_full", "full_
 
 
 class Unrecognised(Exception):
-    """The sort is not one of tokens by expert, or its order matters."""
+    """The order that the sort makes may matter."""
 
 
 class Spread(NamedTuple):
@@ -78,8 +79,6 @@ class Sorting:
                     if user[1] not in seen:
                         seen.add(user[1])
                         heapq.heappush(pending, user)
-        if not self.products:
-            raise Unrecognised
 
     def depends_on_order(self, value: Value) -> bool:
         return value in self.dims or value in self.orders or value in self.inverses
@@ -114,6 +113,9 @@ class Sorting:
 
     def _multiplies(self, node: Node, factor: str) -> None:
         if factor != {(2, 3): "m", (2, 2): "k"}.get(tuple(len(v.shape) for v in node.inputs[:2])):  # type: ignore[arg-type]
+            raise Unrecognised
+        sort = Invocation(self.sort.op, self.sort.args, self.sort.kwargs)
+        if self.ids.dtype.is_floating_point or sort["descending"]:
             raise Unrecognised
         experts = self._counted(node.inputs[2])
         if self.experts not in (0, experts):
@@ -198,6 +200,26 @@ class Sorting:
                 break
             value = source
         return value
+
+
+def sortings(graph: Graph) -> Iterator[Sorting]:
+    """The sorts whose order no result of the graph depends on."""
+    sorts = [node for node in graph.nodes if node.name == "sort" and len(node.inputs[0].shape) == 1]
+    if not sorts:
+        return
+    makers = {value: node for node in graph.nodes for value in node.results}
+    users: dict[Value, list[tuple[int, Node]]] = defaultdict(list)
+    for place, node in enumerate(graph.nodes):
+        for value in node.inputs:
+            users[value].append((place, node))
+    ends = [*graph.outputs.values(), *graph.gradients.values(), *graph.updates.values()]
+    for sort in sorts:
+        try:
+            sorting = Sorting(sort, makers, users)
+        except Unrecognised:
+            continue
+        if not any(map(sorting.depends_on_order, ends)):
+            yield sorting
 
 
 def _place(user: tuple[int, Node]) -> int:
