@@ -111,6 +111,34 @@ def test_an_op_that_depends_on_the_sorted_order_keeps_it():
     assert not any("meshwright.route" in name for name in plan._decisions)
 
 
+def test_micro_batches_take_a_sort_whose_order_is_shown_not_to_matter():
+    options = {"grad_accumulation_step": 2, "enable_alltoall": False}
+    check_step(layer("add"), tokens(7), 1, **options)
+    with pytest.raises(ValueError, match=r"sort.*mixes the rows"):
+        mw.plan(layer("in order")(), tokens(7), "cpu:1", **options)
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_routing_that_outgrows_the_memory_limit_is_named(micro_batches):
+    options = {"degrees": "dp=2,ep=2", "grad_accumulation_step": micro_batches, "recompute": "none"}
+
+    def planned(limit=None):
+        return mw.parallelize(layer()(), mine(tokens(512)), memory_limit=limit, **options)
+
+    def run():
+        model = planned(int(1.03 * planned().plan.peak_bytes))
+        model.step(**mine(tokens(512)))
+        mw.barrier()
+        assert not caught
+        model.step(**mine(tokens(512, experts=2)))
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        mw.simulate(run, 2)
+    (message,) = (str(each.message) for each in caught)
+    assert "rank 1" in message and "2.0 times" in message and "memory_limit" in message
+
+
 def test_one_program_serves_any_routing_and_any_number_of_tokens():
     batches = [tokens(9), tokens(9, experts=2), tokens(13, experts=3), tokens(22), tokens(2)]
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -19,6 +20,7 @@ from meshwright.graph.graph import Value
 from meshwright.graph.ranges.sizes import varies
 from meshwright.program import kernels
 from meshwright.program.calls import Calls, Hole, MovesHole, OpHole, name_of, spell_call
+from meshwright.program.expert_load import ExpertLoad, sends_tokens
 from meshwright.program.memory import Memory
 from meshwright.program.source import Source
 from meshwright.rules.local import LocalCall
@@ -65,7 +67,7 @@ class Program:
 
 def lower(task: Task, schedule: Schedule, rank: int) -> Program:
     graph = task.graph
-    writer = _Writer(task, schedule, rank)
+    writer = _Writer(task, schedule, rank, ExpertLoad(schedule))
     given = (*graph.parameters.values(), *graph.buffers.values(), *graph.inputs)
     tangents = [schedule.sources[value] for value in graph.tangents.values()]
     outputs, gradients = list(schedule.outputs.values()), list(schedule.gradients.values())
@@ -84,7 +86,12 @@ def lower(task: Task, schedule: Schedule, rank: int) -> Program:
 
 
 def lower_pass(
-    task: Task, given: Sequence[Slot], steps: Sequence[Step], rank: int, arriving: Collection[Slot]
+    task: Task,
+    given: Sequence[Slot],
+    steps: Sequence[Step],
+    rank: int,
+    arriving: Collection[Slot],
+    load: ExpertLoad,
 ) -> Source[Hole]:
     """One pass of a pipeline, a `Delivering`. `task.mesh` is the mesh of the rank's stage.
 
@@ -92,7 +99,7 @@ def lower_pass(
     """
     # Only the slots matter, and a value may arrive under several shardings.
     alone = Schedule(steps, (), {replace(slot.value): slot for slot in given}, {}, {}, {})
-    writer = _Writer(task, alone, rank)
+    writer = _Writer(task, alone, rank, load)
     return writer.function("pipeline_pass", given, steps, handed_out=[[]], arriving=arriving)
 
 
@@ -111,8 +118,8 @@ def _compact(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _Writer:
-    def __init__(self, task: Task, schedule: Schedule, rank: int) -> None:
-        self._task, self.calls = task, Calls(task, rank)
+    def __init__(self, task: Task, schedule: Schedule, rank: int, load: ExpertLoad) -> None:
+        self._task, self._load, self.calls = task, load, Calls(task, rank)
         self._constants: Mapping[Value, torch.Tensor] = task.graph.constants
         steps = [*schedule.forward, *schedule.backward]
         self._names: dict[object, str] = {}
@@ -173,6 +180,9 @@ class _Writer:
                 continue
             if isinstance(step, Run):
                 source.add(self._run(source, step))
+                if sends_tokens(step):
+                    note = source.refer(partial(self._load.note, step), "note_load")
+                    source.add(f"{note}({self._name(step.writes[-1])})")
             elif isinstance(step, Start):
                 source.add(self._start(source, step))
             elif isinstance(step, Deliver):

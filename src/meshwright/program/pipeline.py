@@ -17,6 +17,7 @@ from meshwright.comm.trace import Label
 from meshwright.graph.graph import Value
 from meshwright.program.calls import Calls
 from meshwright.program.crossing import Crossings, PlannedTensor
+from meshwright.program.expert_load import ExpertLoad
 from meshwright.program.lower import Delivering, Tensors, lower_pass, running
 from meshwright.program.once_per_step import Bucket, Gathers, Shard, Sums, add_to
 from meshwright.program.replicas import Axes, align, repeated_axes
@@ -47,14 +48,14 @@ class MicroProgram:
         self.numbers = {each: number for number, each in enumerate(passed)}
         self._own, self._rank = replace(task, mesh=stage_mesh(task.mesh, [stage])), rank
         gathered = {move.target for move in self.stage.gathers}
-        self._sources = {}
+        self._sources, load = {}, ExpertLoad(schedule)
         # For each gradient that this stage adds up, how many terms a micro-batch gives it.
         self.terms: Counter[Shard] = Counter()
         for each, piece in self.cut.pieces.items():
             if each.chunk % len(self.cut.stages) == stage and piece.steps:
                 arriving = {slot for slot in gathered if piece.given.get(slot, each) is None}
-                steps = piece.steps
-                self._sources[each] = lower_pass(self._own, [*piece.given], steps, rank, arriving)
+                given, steps = [*piece.given], piece.steps
+                self._sources[each] = lower_pass(self._own, given, steps, rank, arriving, load)
                 self.terms.update(
                     (self.positions[step.to], step.slot.sharding)
                     for step in steps

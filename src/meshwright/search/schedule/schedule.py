@@ -104,6 +104,8 @@ class Schedule:
     outputs: dict[int, Slot]
     updates: dict[Value, Slot]
     gradients: dict[Value, Slot]
+    # What its plan leaves of the memory limit, if it has a plan.
+    spare_bytes: int | None = None
 
 
 def schedule(problem: Problem, solution: Solution, regather: bool) -> Schedule:
