@@ -41,6 +41,11 @@ class Uncapturable(Scored):
         return super().forward(x, y)
 
 
+def sizes_of_classes(labels):
+    _, inverse, counts = labels.unique(return_inverse=True, return_counts=True)
+    return counts[inverse]
+
+
 LOSSES = SEPARABLE | COUPLED
 LOSSES |= {
     "sum over shape": lambda m, s, y: s.square().sum() / s.shape[0],
@@ -62,6 +67,13 @@ LOSSES |= {
     "hardest rows": lambda m, s, y: s[:, 0].topk(4).values.mean(),
     "loop over rows": lambda m, s, y: sum(row.square().sum() for row in s) / len(s),
     "class means": lambda m, s, y: s.new_zeros(3, 3).index_add(0, y.clamp(min=0), s).square().sum(),
+    "branch on a remainder": lambda m, s, y: s.mean() if len(s) % 2 else s.square().mean(),
+    "even rows": lambda m, s, y: s.mean() if len(s) % 2 == 0 else s.square().mean(),
+    "labels times len": lambda m, s, y: (s[:, 0] * (y.clamp(min=0) * len(y))).mean(),
+    "ranks of labels": lambda m, s, y: (s[:, 0] * y.argsort(stable=True).argsort()).mean(),
+    "number of classes": lambda m, s, y: s.square().mean() / len(y.unique()),
+    "renumbered": lambda m, s, y: (s[:, 0] * y.unique(return_inverse=True)[1]).mean(),
+    "class sizes": lambda m, s, y: (s[:, 0] / sizes_of_classes(y)).mean(),
     "rolled labels": lambda m, s, y: F.cross_entropy(s, y.roll(1)),
 }
 # For these every rank may compute the whole batch.
@@ -71,7 +83,8 @@ NOT_JOINED = {
     *("sum over rows less one", "branch on the rows", "hardest rows"),
     *("loop over rows", "class means", "rolled labels", "sum over an item"),
     *("left sorted", "sorted labels", "every other row", "reversed"),
-    "table of rows",
+    *("table of rows", "branch on a remainder", "even rows", "labels times len"),
+    *("ranks of labels", "number of classes", "renumbered", "class sizes"),
 }
 
 

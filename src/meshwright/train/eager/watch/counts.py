@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 from torch import Tensor
@@ -48,6 +49,14 @@ class DerivedInt(Derived, int):
     def __int__(self) -> int:
         self.escapes.numbers.add(_plain(self))
         return int.__int__(self)
+
+
+class Remainder(DerivedInt):
+    """Such as `len(x) % 2`. Even to ask whether it is zero is to branch on the count."""
+
+    def __bool__(self) -> bool:
+        _branched(self, sys._getframe(1).f_code)
+        return int.__bool__(self)
 
 
 class DerivedFloat(Derived, float):
@@ -119,9 +128,18 @@ def _arithmetic(function: Callable[[Any, Any], Any], reflected: bool) -> Callabl
             return count(result, self.total and self.total * other, self.escapes)
         if type(self) is type(other) is Count and function is operator.add:
             return count(result, None, self.escapes)
+        if function is operator.mod and isinstance(result, int) and not reflected:
+            remainder = Remainder(result)
+            remainder.escapes = self.escapes
+            return remainder
         return derived(result, self.escapes)
 
     return method
+
+
+def _branched(number: Derived, code: CodeType) -> None:
+    if file_owner(code.co_filename) is Owner.USER:
+        number.escapes.complain("the model branches on a count over the rows")
 
 
 def _comparison(function: Callable[[Any, Any], bool]) -> Callable[..., Any]:
@@ -133,11 +151,11 @@ def _comparison(function: Callable[[Any, Any], bool]) -> Callable[..., Any]:
         # against each other, and libraries work in chunks. Anything else may be a branch
         # that one device takes differently.
         asks = function not in (operator.eq, operator.ne) or other in code.co_consts
-        if asks and not isinstance(other, Derived) and abs(other) > 1:
+        asks = asks and not isinstance(other, Derived) and abs(other) > 1
+        if asks or isinstance(self, Remainder):
             total = getattr(self, "total", None)
-            differs = total is None or function(total, other) != result
-            if differs and file_owner(code.co_filename) is Owner.USER:
-                self.escapes.complain("the model branches on a count over the rows")
+            if total is None or function(total, other) != result:
+                _branched(self, code)
         return result
 
     return method

@@ -126,6 +126,9 @@ def _follow(
         raise RowsMeet  # what a row keeps depends on its number
     if name in _TALLIES:
         return [PartialOverRows("sum")]
+    if name == "_unique2" and rows.main and not first.is_floating_point():
+        # The values and their counts are those of this rank's rows, and the inverse points at them.
+        return [PartialOverRows(None), rows._replace(index_only=True), PartialOverRows(None)]
     if name in _LISTS or (name == "repeat_interleave" and first.ndim == 1):
         return [_picked(out[0], 0, rows)]
     if name in _PICKS and (tag := _picks(name, args, given, out[0])):
@@ -170,8 +173,10 @@ def _by_rule(
                 raise RowsMeet
             same = name == "sort" and result.shape == first.shape
             # To sort a sort's indices gives the way back.
-            is_sorted = rows.main and not rows.is_sorted
-            tags.append(_picked(result, rows.dim, rows, is_sorted) if same else Other.LOCAL)
+            tag = _picked(result, rows.dim, rows, is_sorted=rows.main and not rows.is_sorted)
+            if isinstance(tag, RowDim) and rows.main and result is not out[0]:
+                tag = tag._replace(index_only=True)
+            tags.append(tag if same else Other.LOCAL)
         elif places:
             at, dim, factor = places[0]
             copies = math.prod(rule.sizes[each] for each in dim[: dim.index(factor)])

@@ -38,7 +38,7 @@ from meshwright.train.eager.watch.interception import (
     action_key,
     caller,
 )
-from meshwright.train.eager.watch.numbers import FROM_DATA, Numbers, changed, is_users
+from meshwright.train.eager.watch.numbers import ADDS, FROM_DATA, SCALES, Numbers, changed, is_users
 from meshwright.train.eager.watch.rows import Other, PartialOverRows, RowDim, Tag, is_local
 from meshwright.train.eager.watch.tracker import Tracker
 
@@ -144,7 +144,8 @@ class Watch(Interceptor):
         if full_name in ("item", "__int__", "__index__") and isinstance(first, PartialOverRows):
             return self._number(name, function, args[0], frame)
         operands = self.counting.operands(name, args, frame)
-        if full_name in _TO_PYTHON and is_local(first) and not operands:
+        # How many values are unique comes out as a plain length.
+        if (full_name in _TO_PYTHON or name == "unique") and is_local(first) and not operands:
             self.numbers.exposed(frame)
         self._require_separable(name, first, args, kwargs)
         if isinstance(first, RowDim) and name in INDEXING:
@@ -250,6 +251,9 @@ class Watch(Interceptor):
                 self.numbers.from_data(result, args[-1])
             return
         self.numbers.passed(name, args, kwargs, result, isinstance(tag, RowDim), frame)
+        counts = name in SCALES | ADDS and any(isinstance(each, Derived) for each in args)
+        if counts and isinstance(tag, RowDim) and is_users(frame.f_code):
+            self.tags[result] = tag._replace(index_only=not result.is_floating_point())
         if tag is None and not any(self.counting.tag(each) for each in flat_outputs(args)):
             self.numbers.made(name, result, frame)
 
