@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from meshwright._frames import user_line
 from meshwright.comm import job
-from meshwright.comm.objects import all_gather_object
+from meshwright.comm.objects import all_gather_object, broadcast_object
 from meshwright.comm.trace import Label
 from meshwright.tensor.sharded import ShardedTensor, is_dense
 from meshwright.train.config.context import ParallelContext, warn_of_idle_options
@@ -68,21 +68,22 @@ def _warn_of_unequal_values(model: nn.Module) -> None:
 
 
 def _holds_values(tensor: Tensor) -> bool:
-    """An expanded tensor stands in for one whose values come later."""
+    """False for meta tensors, and for the expanded ones that stand in until values are loaded."""
     is_plain = type(tensor) in (Tensor, nn.Parameter) and is_dense(tensor)
     return is_plain and not tensor.is_meta and 0 not in tensor.stride()
 
 
 def _fingerprint(tensor: Tensor) -> list[int]:
-    """The sums of each half's bits, which are exact in any order and need no copy to the host."""
+    """Each half of the tensor summed as integers, which is exact and can stay on the device."""
     kind = {1: torch.uint8, 2: torch.int16, 4: torch.int32}.get(tensor.itemsize, torch.int64)
     bits = tensor.detach().flatten().contiguous().view(kind)
     return [int(half.sum(dtype=kind)) for half in bits.chunk(2)]
 
 
 def _describe(model: nn.Module, context: ParallelContext) -> tuple[list[str], str | None]:
-    """What must be equal on all ranks, and what is wrong on this one."""
-    facts = [f"{name}={value!r}" for name, value in vars(context).items() if name != "global_rank"]
+    """The facts that must be equal on all ranks, and this rank's own error, if it has one."""
+    options = context._values().items()
+    facts = [f"{name}={value!r}" for name, value in options if name != "global_rank"]
     for name, tensor in _named_tensors(model):
         if nn.parameter.is_lazy(tensor):
             return facts, f"{name} has no shape yet; call the model once before parallelize"
@@ -122,20 +123,34 @@ def broadcast_state(tensors: Iterable[Tensor]) -> None:
             groups[replicas(tensor, job.rank(), job.world_size())[1]].append(tensor)
     for group, members in groups.items():
         broadcast_in_place(members, group, "parameter broadcast")
+        for sparse in (each for each in members if each.layout != torch.strided):
+            first = broadcast_object(sparse.detach().cpu(), group[0], group)
+            if job.rank() != group[0]:
+                with torch.no_grad():
+                    sparse.copy_(first)
 
 
 def broadcast_in_place(tensors: list[Tensor], group: tuple[int, ...], why: str) -> None:
-    """Overwrite `tensors` with those of the group's first rank, unseen by autograd."""
+    """Overwrite the strided `tensors` with the group's first rank's, unseen by autograd."""
     if len(group) == 1:
         return
     messages: dict[object, list[Tensor]] = defaultdict(list)
     filled = 0
     for tensor in tensors:
-        filled += tensor.nbytes
-        messages[tensor.dtype, tensor.device, filled // _BROADCAST_BYTES].append(tensor.data)
+        if tensor.layout == torch.strided:
+            data = _unexpanded(tensor.data)
+            filled += data.nbytes
+            messages[data.dtype, data.device, filled // _BROADCAST_BYTES].append(data)
     is_source, label = job.rank() == group[0], Label(why, user_line(), kind="broadcast")
     for message in messages.values():
         nothing = [message[0].new_empty(0)]
         sends = [nothing, *[message if is_source else nothing] * (len(group) - 1)]
         receives = [nothing if is_source else message, *[nothing] * (len(group) - 1)]
         job.current().transport.exchange(group, sends, receives, label).wait()
+
+
+def _unexpanded(tensor: Tensor) -> Tensor:
+    """A view that holds each element once, since an expanded tensor cannot be written to."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Unpack, get_args
 
@@ -147,6 +147,10 @@ class ParallelContext:
     capture: str = _option("auto", one_of("auto", "always"))
     degrees: Degrees | None = _option(None, degrees)
 
+    # Integrations choose a mode unless the user has named one, even the default one. This is no
+    # option, so it takes no part in comparisons.
+    _names_mode = False
+
     def __init__(self, **options: Unpack[ContextOptions]) -> None:
         given: dict[str, Any] = {}
         for name, value in options.items():
@@ -158,6 +162,8 @@ class ParallelContext:
         _join_stages(given)
         for name, option in _OPTIONS.items():
             object.__setattr__(self, name, given.get(name, option.default))
+        if "parallel_mode" in given:
+            object.__setattr__(self, "_names_mode", True)
         for name, value in self._changed().items():
             modes.require_meaningful(self.parallel_mode, name, value)
         for contradiction in self._contradictions():
@@ -200,6 +206,8 @@ class ParallelContext:
             ValueError: The options are refused, alone or beside those that are kept.
         """
         kept = self._changed()
+        if self._names_mode:
+            kept["parallel_mode"] = self.parallel_mode
         for switch, name, value in _SYNONYMS:
             if kept.get(name) == value and (switch in options or name in options):
                 del kept[switch], kept[name]
@@ -212,8 +220,11 @@ class ParallelContext:
         options = (f"{name}={value!r}" for name, value in self._changed().items())
         return f"ParallelContext({', '.join(options)})"
 
+    def _values(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _OPTIONS}
+
     def _changed(self) -> dict[str, Any]:
-        return {name: v for name, v in vars(self).items() if v != _OPTIONS[name].default}
+        return {name: v for name, v in self._values().items() if v != _OPTIONS[name].default}
 
     @property
     def _is_planned(self) -> bool:
@@ -274,6 +285,7 @@ class ParallelContext:
             yield f"pipeline_cuts gives a stage {made // stages}, not pipeline_chunks={chunks}"
 
     def _idle(self) -> Iterator[tuple[str, str]]:
+        """The options that are set but have no effect, each with the reason."""
         changed = self._changed()
         if not self.gradients_mean and self._is_planned:
             yield "gradients_mean", f"{self.parallel_mode} always differentiates the global loss"
@@ -311,14 +323,20 @@ def warn_of_idle_options(context: ParallelContext) -> None:
         warnings.warn(f"{name}={getattr(context, name)!r} has no effect: {reason}", stacklevel=3)
 
 
-def load_context(path: str | os.PathLike[str], **overrides: Any) -> ParallelContext:
-    """The context in a file, with `overrides` in place of the file's values."""
+def read_options(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The options in a file, spelled as keywords but not yet checked."""
     options: dict[str, Any] = {}
     for key, value in read_config(path).items():
         name = spelled(key)
         if name in options:
             raise ValueError(f"{path} gives {name} twice; keep one")
         options[name] = value if is_verbatim(name) else _normalised(value)
+    return options
+
+
+def load_context(path: str | os.PathLike[str], **overrides: Any) -> ParallelContext:
+    """The context in a file, with `overrides` in place of the file's values."""
+    options = read_options(path)
     try:
         return ParallelContext(**options | overrides)
     except (TypeError, ValueError) as error:
@@ -336,6 +354,7 @@ def names_mode(path: str | os.PathLike[str] | None) -> bool:
 
 
 def spelled(word: object) -> str:
+    """The word as an option or a value is written in Python: `Data-Parallel` is `data_parallel`."""
     return str(word).strip().lower().replace("-", "_").replace(" ", "_")
 
 
@@ -360,6 +379,13 @@ def get_parallel_context() -> ParallelContext:
     """
     context: ParallelContext = job.settings().get("context", _DEFAULT)
     return context
+
+
+def resolve_context(context: ParallelContext | None, options: Mapping[str, Any]) -> ParallelContext:
+    """The given context, or else the default one, with `options` in place of its own."""
+    if context is not None and not isinstance(context, ParallelContext):
+        raise TypeError(f"context must be a meshwright.ParallelContext, not {context!r}")
+    return (context or get_parallel_context()).replace(**options)
 
 
 def set_parallel_context(**options: Unpack[ContextOptions]) -> None:
