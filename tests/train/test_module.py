@@ -5,10 +5,22 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
 from tests.models import CASES
-from tests.train.eager import ZERO3, data_parallel
+from tests.train.eager import ZERO3, data_parallel, gradients
+
+ROWS = torch.linspace(-1, 1, 16).view(4, 4)
+
+
+class Scaled(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.layer, self.dropout, self._scale = nn.Linear(4, 4), nn.Dropout(dropout), 1.0
+
+    def forward(self, x):
+        return self.dropout(self.layer(x)).pow(2).mean() * self._scale
 
 
 def test_the_model_keeps_its_names_attributes_and_ties():
@@ -33,6 +45,69 @@ def test_an_attribute_set_on_the_result_reaches_the_model():
         return model(torch.tensor([-1.0])).item()
 
     assert mw.simulate(run, 2) == [-0.5, -0.5]
+
+
+def test_so_does_a_private_one_and_the_options_cannot_be_set():
+    def run():
+        model = data_parallel(Scaled())
+        before = model(ROWS)
+        model._scale, model._note = 2.0, "a library's"
+        assert_close(model(ROWS), 2 * before)
+        assert not hasattr(model.module, "_note")
+        with pytest.raises(AttributeError, match=r"model\.module\.loss_fn"):
+            model.loss_fn = torch.sum
+
+    mw.simulate(run, 1)
+
+
+@pytest.mark.parametrize(
+    ("reentrant", "dropout", "first_rows", "options"),
+    [
+        (False, 0.5, 1, {"param_dtype": "bfloat16"}),
+        (False, 0.0, 0, ZERO3),
+        (True, 0.5, 1, {}),
+        (True, 0.0, 1, {"parallel_mode": "semi_auto_parallel"}),
+    ],
+)
+def test_a_checkpoint_around_the_model_changes_nothing(reentrant, dropout, first_rows, options):
+    def run():
+        rows = ROWS.tensor_split([first_rows])[mw.rank()].clone().requires_grad_()
+        model = mw.parallelize(
+            Scaled(dropout), rows, **{"parallel_mode": "data_parallel"} | options
+        )
+        found = []
+        for call in (model, lambda x: checkpoint(model, x, use_reentrant=reentrant)):
+            torch.manual_seed(0)
+            model.zero_grad()
+            rows.grad = None
+            call(rows).backward()
+            found.append((gradients(model), rows.grad))
+        assert_close(*found)
+
+    mw.simulate(run, 2)
+
+
+def test_a_copy_runs_no_program_once_a_parameter_was_replaced():
+    def run():
+        model = mw.parallelize(Scaled(), ROWS, parallel_mode="semi_auto_parallel", **ZERO3)
+        model.layer = nn.Linear(4, 4)
+        twin = copy.deepcopy(model)
+        twin._dispatcher.counts.threshold = 1
+        for _ in range(2):
+            assert_close(twin.step(ROWS), model.step(ROWS))
+
+    mw.simulate(run, 2)
+
+
+def test_expanded_and_sparse_buffers_are_broadcast():
+    def run():
+        model, own = Scaled(), torch.eye(2) + mw.rank()
+        model.register_buffer("expanded", own[0].expand(3, 2))
+        model.register_buffer("sparse", own.to_sparse())
+        data_parallel(model).step(ROWS)
+        return model.expanded, model.sparse.to_dense()
+
+    assert_close(mw.simulate(run, 2)[1], (torch.eye(2)[0].expand(3, 2), torch.eye(2)))
 
 
 @pytest.mark.filterwarnings("ignore:.*differs between ranks")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -31,7 +31,7 @@ from meshwright.train.eager.engine import Engine, Footprint
 from meshwright.train.eager.memory import Budget
 from meshwright.train.eager.per_rank import LocalBatch
 from meshwright.train.eager.zero import KEEP_SHARDS
-from meshwright.train.inputs.call import ModelCall
+from meshwright.train.inputs.call import ModelCall, Report
 from meshwright.train.inputs.dataset import Pieces
 from meshwright.train.inputs.gradients import InputGradients
 from meshwright.train.inputs.precision import RoundingCheck
@@ -92,16 +92,16 @@ class ParallelModule(nn.Module):
         super().__init__()
         model, context = engine.model, engine.context
         _torch.share_module_tables(model, self)
-        shard = (0, 1) if context.full_batch else (engine.data_index, len(engine.data_ranks))
-        # Plain assignment would register these as submodules, which the model would share.
-        vars(self).update(module=model, context=context, loss_fn=engine.loss_fn, stats=Stats())
-        shard = pieces.data_shard if pieces else shard
-        vars(self).update(plan=None, data_shard=shard, training=model.training)
         self._engine, self._per_rank = engine, LocalBatch(engine)
         self._roles, self._pieces = roles, pieces
         self._grad_scaler: torch.amp.GradScaler | None = None
         self._dispatcher: Dispatcher | None = None
         self._syncs, self._rounding = True, RoundingCheck(context.param_dtype)
+        shard = (0, 1) if context.full_batch else (engine.data_index, len(engine.data_ranks))
+        shard = pieces.data_shard if pieces else shard
+        # Plain assignment would register these as submodules, which the model would share.
+        vars(self).update(module=model, context=context, loss_fn=engine.loss_fn, stats=Stats())
+        vars(self).update(plan=None, data_shard=shard, training=model.training)
 
     def __getattr__(self, name: str) -> Any:
         if "module" not in vars(self):
@@ -110,7 +110,14 @@ class ParallelModule(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """What is read from the model is also set there, where its forward sees it."""
-        if name.startswith("_") or name in vars(self) or hasattr(type(self), name):
+        if name in ("context", "loss_fn"):
+            raise AttributeError(
+                f"model.{name} is what parallelize was given, and cannot change. To set the "
+                f"model's own attribute of that name, assign to model.module.{name}"
+            )
+        # Libraries keep private notes on the object that they are given, so new ones stay here.
+        is_new_note = name.startswith("_") and not hasattr(vars(self).get("module"), name)
+        if is_new_note or name in vars(self) or hasattr(type(self), name):
             super().__setattr__(name, value)
         else:
             setattr(self.module, name, value)
@@ -133,17 +140,21 @@ class ParallelModule(nn.Module):
         twin = memo[id(self)] = ParallelModule(engine, self._roles, self._pieces)
         twin.plan, twin._grad_scaler = self.plan, self._grad_scaler
         if dispatcher := self._dispatcher:
-            twin._dispatch_with(*dispatcher.for_copy(model))
+            twin._dispatch_with(*dispatcher.for_copy(model)).disabled = dispatcher.disabled
         return twin
 
     def _dispatch_with(
         self, programs: Programs, budget: Budget, counts: CallCounts, failure: CaptureError | None
     ) -> Dispatcher:
-        """From here on, calls may run as programs."""
+        """Attach a dispatcher, so that calls may run as programs."""
         parts = self._engine, self._per_rank, programs, budget, counts
         self.plan, self._dispatcher = programs.plan, Dispatcher(*parts, self.stats, self._agree)
         self._dispatcher.failure = failure
         return self._dispatcher
+
+    @property
+    def _has_stages(self) -> bool:
+        return self.plan is not None and self.plan.pipeline_stages > 1
 
     @property
     def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
@@ -236,7 +247,7 @@ class ParallelModule(nn.Module):
 
     @contextmanager
     def _whole_parameters(self) -> Iterator[None]:
-        """The model's code may run inside, as often as each rank likes. Every rank must enter."""
+        """Let each rank run the model's code inside, any number of times. All must enter."""
         engine = self._engine
         self._adopt_new_parameters()
         reshard = engine.store.is_cut and not self._budget().holds_whole_model
@@ -255,8 +266,7 @@ class ParallelModule(nn.Module):
         Returns:
             The norm before clipping, as a plain tensor.
         """
-        staged = self.plan is not None and self.plan.pipeline_stages > 1
-        if staged or self.context.parallel_mode == "hybrid_parallel":
+        if self._has_stages or self.context.parallel_mode == "hybrid_parallel":
             copies = [(state.parameter, state.copies) for state in self._engine.store.states]
             return clip_copies_(copies, max_norm, float(norm_type))
         norm = nn.utils.clip_grad_norm_(self.parameters(), max_norm, norm_type)
@@ -264,20 +274,22 @@ class ParallelModule(nn.Module):
 
     def _run(self, doing: str, arguments: Arguments) -> Any:
         engine, context = self._engine, self.context
-        if _torch.in_backward():  # an activation checkpoint around the whole model
-            return self._run_again(arguments)
-        _torch.silence_ddp(self)
-        engine.reducer.reset()
-        engine.reducer.defers = not self._syncs
-        self._adopt_new_parameters()
+        # An activation checkpoint around the whole model calls it again, in the midst of backward.
+        recomputes = _torch.in_backward()
+        if not recomputes:
+            _torch.silence_ddp(self)
+            engine.reducer.reset()
+            engine.reducer.defers = not self._syncs
+            self._adopt_new_parameters()
         scaler = self._grad_scaler if doing == "step" else None
         scale = scalar(scaler.scale(torch.ones((), device=engine.device))) if scaler else 1.0
         if self._dispatcher is None:
             return self._run_per_rank(doing, arguments, scale)
         repeats = 1 if context.loss_repeated_mean else self._dispatcher.programs.plan.mesh.size
         call = self._begin(doing, arguments)
-        if (result := self._dispatcher.run_as_before(call, scale * repeats)) is None:
-            hear(call, engine.rendezvous.require(call.topic, call.report))
+        result = None if recomputes else self._dispatcher.run_as_before(call, scale * repeats)
+        if result is None:
+            accept_reports(call, engine.rendezvous.require(call.topic, call.report))
         self._rounding.check(call)
         inputs = InputGradients(call, engine.ranks)
         result = result or self._dispatcher.run(call, scale * repeats)
@@ -289,15 +301,10 @@ class ParallelModule(nn.Module):
                 result.loss.register_hook(lambda gradient: gradient * repeats)
         return result.output
 
-    def _run_again(self, arguments: Arguments) -> Any:
-        if self._dispatcher is None:
-            return self.module(*arguments[0], **arguments[1])
-        return self._dispatcher.run(self._agree("forward", arguments), 1.0).output
-
     def _run_per_rank(self, doing: str, arguments: Arguments, scale: Scalar) -> Any:
         engine, context = self._engine, self.context
         call = ModelCall.of(doing, arguments, self._roles, context.full_batch, compare=False)
-        call.hear([call.report])
+        call.take_reports([call.report])
         self._rounding.check(call)
         share = Share.of(call, 0).to(context.param_dtype)
         footprint = Footprint(reshard=context.reshard_after_forward is not False)
@@ -310,8 +317,9 @@ class ParallelModule(nn.Module):
         return engine.step(share, count, lambda s: self._per_rank.micro_batch(s, footprint), scale)
 
     def _agree(self, doing: str, arguments: Arguments, seed: int | None = None) -> ModelCall:
+        """Begin a call, and exchange its report with the other ranks."""
         call = self._begin(doing, arguments, seed)
-        hear(call, self._engine.rendezvous.require(call.topic, call.report))
+        accept_reports(call, self._engine.rendezvous.require(call.topic, call.report))
         return call
 
     def _begin(self, doing: str, arguments: Arguments, seed: int | None = None) -> ModelCall:
@@ -336,8 +344,7 @@ class ParallelModule(nn.Module):
         engine = self._engine
         if (name := engine.store.changed()) is None:
             return
-        staged = self.plan is not None and self.plan.pipeline_stages > 1
-        if staged or self.context.capture == "always":
+        if self._has_stages or self.context.capture == "always":
             raise RuntimeError(
                 f"The parameter {name} was added, removed or replaced after parallelize. "
                 "Finish changing the model first, then parallelize it again."
@@ -364,7 +371,7 @@ def begin_call(
     roles: Roles,
     pieces: Pieces | None,
     context: ParallelContext,
-    modules: Any,
+    modules: Iterable[nn.Module],
 ) -> ModelCall:
     """This rank's side of a call in the planned modes."""
     windows: list[Window] = []
@@ -377,8 +384,9 @@ def begin_call(
     return call
 
 
-def hear(call: ModelCall, reports: Any) -> None:
+def accept_reports(call: ModelCall, reports: Sequence[Report]) -> None:
+    """Give the call every rank's report. Raises if they differ in training mode or autocast."""
     for rank, report in enumerate(reports):
         if report.mode != reports[0].mode:
             raise ValueError(GRAPHS_DIFFER.format(rank=rank))
-    call.hear(reports)
+    call.take_reports(reports)

@@ -1,4 +1,4 @@
-"""The front door."""
+"""`parallelize`: from a model for one device to a `ParallelModule`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from meshwright.mesh.mesh import Mesh
 from meshwright.search.planner import collector_paused
 from meshwright.tensor.sharded import ShardedTensor
 from meshwright.train.choice import CallCounts, calls_per_capture, range_pays
-from meshwright.train.config.context import ParallelContext
+from meshwright.train.config.context import ParallelContext, resolve_context
 from meshwright.train.config.keywords import ContextOptions
 from meshwright.train.eager.buckets import plan_buckets
 from meshwright.train.eager.engine import Engine
@@ -37,7 +37,7 @@ from meshwright.train.inputs.padding import Padding
 from meshwright.train.inputs.roles import Role, Roles, label
 from meshwright.train.loss import LossFn
 from meshwright.train.materialize import materializing
-from meshwright.train.module import ParallelModule, begin_call, hear
+from meshwright.train.module import ParallelModule, accept_reports, begin_call
 from meshwright.train.planned.capture_config import (
     MOST_OPS,
     CaptureConfig,
@@ -51,7 +51,6 @@ from meshwright.train.planned.example import (
     failure_despite_regions,
 )
 from meshwright.train.planned.layouts import Layouts
-from meshwright.train.planned.planning import resolve_context
 from meshwright.train.planned.programs import Programs
 from meshwright.train.planned.regions.regions import regions_for
 from meshwright.train.planned.staging import for_stages
@@ -123,26 +122,34 @@ def parallelize(
     """
     context = resolve_context(context, options)
     _check_arguments(model, mesh, grad_scaler)
-    given: dict[str, Any] = {"mesh": mesh, "cluster": cluster, "layouts": layouts}
-    given["pad_values"] = pad_values
+    for_plan: dict[str, Any] = {
+        "mesh": mesh,
+        "cluster": cluster,
+        "layouts": layouts,
+        "pad_values": pad_values,
+    }
     mode, ranks = context.parallel_mode, context.device_num or 1
     if context._is_planned and ranks > 1 and job.current().is_alone:
         with dry_run(context.global_rank or 0, ranks):
-            given |= {"loss_fn": loss_fn, "weights": weights, "batch_dims": batch_dims}
-            return parallelize(model, example, context, parameter_broadcast=False, **given)
+            rest: dict[str, Any] = {
+                "loss_fn": loss_fn,
+                "weights": weights,
+                "batch_dims": batch_dims,
+            }
+            return parallelize(model, example, context, **for_plan, **rest)
     agree_on_setup(model, context)
-    unused = [name for name, value in given.items() if value is not None]
+    unused = [name for name, value in for_plan.items() if value is not None]
     if unused and not context._is_planned:
         raise ValueError(
             f"{unused[0]} has no meaning in {mode} mode; leave it out, or use "
             "parallel_mode='auto_parallel' or 'semi_auto_parallel'"
         )
     roles = Roles(model, batch_dims)
-    if context.parameter_broadcast and mode != "stand_alone":
+    if context.parameter_broadcast and mode != "stand_alone" and not is_dry_run():
         broadcast_state([*model.parameters(), *model.buffers()])
     with materializing(model, weights, example, alone=mode == "stand_alone"):
         if context._is_planned:
-            wrapper = _planned(model, example, context, loss_fn, roles, **given)
+            wrapper = _planned(model, example, context, loss_fn, roles, **for_plan)
         else:
             wrapper = _unplanned(model, example, context, loss_fn, roles)
     wrapper._grad_scaler = grad_scaler
@@ -154,7 +161,7 @@ def _unplanned(
     model: nn.Module, example: Any, context: ParallelContext, loss_fn: LossFn | None, roles: Roles
 ) -> ParallelModule:
     states = replica_states(model, context)
-    # What can still be refused is, before the model changes.
+    # This raises for bad bucket options, which must happen before the model changes.
     plan_buckets(states, context)
     if isinstance(example, Mapping | tuple | list | torch.Tensor):
         _learn_roles(
@@ -170,15 +177,17 @@ def _unplanned(
 
 
 def _learn_roles(call: ModelCall, context: ParallelContext) -> None:
-    """Without a graph, all that the example shows is which inputs differ between the ranks."""
+    """Fix the inputs' roles without a graph, by comparing the ranks' examples."""
     roles, alone = call.roles, context.parallel_mode == "stand_alone"
     roles.require_declared_among(call.names)
     call.reports = [call.report] if alone else meet("parallelize", call.report)
     roles.learn([report.inputs for report in call.reports])
-    cuts = context.grad_accumulation_step > 1
-    differs = not all(map(call.is_equal, call.names))
-    for name, tensor in zip(call.names, call.tensors) if cuts and differs else ():
+    # Only micro-batches would cut a shared input, and equal examples show nothing.
+    if context.grad_accumulation_step == 1 or all(map(call.is_equal, call.names)):
+        return
+    for name, tensor in zip(call.names, call.tensors):
         is_open = roles.fixed[name] == 0 and not roles.is_declared(name) and call.is_equal(name)
+        # Masks and integer labels are often equal by chance.
         if is_open and tensor.is_floating_point() and tensor.unique().numel() > 2:
             roles.fixed[name] = None
             warnings.warn(
@@ -212,7 +221,7 @@ def _planned(
     if isinstance(strategy, tuple):
         pieces = on_every_rank(partial(Pieces, strategy, example))
     call = begin_call("step", as_arguments(example), roles, pieces, context, model.modules())
-    hear(call, meet("parallelize", call.report))
+    accept_reports(call, meet("parallelize", call.report))
     roles.require_declared_among([name for report in call.reports for name in report.inputs])
     names = [path[-1] for path in call.structure.paths]
     matched = alike_on_every_rank(
@@ -249,8 +258,8 @@ def _planned(
     wrapper = ParallelModule(engine, roles, pieces)
     budget = Budget(engine.store, context, context.memory_limit or cluster.device.usable_memory)
     graph = program.graph if program else programs.task.graph
-    priced = plan, len(graph.nodes), engine.store.is_cut
-    counts = CallCounts(calls_per_capture(*priced), range_pays(*priced))
+    ops, is_cut = len(graph.nodes), engine.store.is_cut
+    counts = CallCounts(calls_per_capture(plan, ops, is_cut), range_pays(plan, ops, is_cut))
     if program:
         eager = engine.heads.as_it_runs(graph)
         budget.activations = Activations.of_graph(eager, layers(model), ranks, call)

@@ -68,6 +68,7 @@ class ModelCall:
                 )
             kind = f"{tensor.dtype} on {tensor.device.type}"
             kind += " with a gradient" * tensor.requires_grad
+            # SHARED is None, so an input that has no role yet gets a checksum too.
             equal = compare and (whole or roles.fixed.get(name) is SHARED)
             inputs[name] = Passed(tuple(tensor.shape), kind, checksum(tensor) if equal else None)
         report = Report(structure.signature, inputs)
@@ -76,7 +77,7 @@ class ModelCall:
             doing, arguments, tensors, structure, names, roles, whole, grad_enabled, report
         )
 
-    def hear(self, reports: Sequence[Report]) -> None:
+    def take_reports(self, reports: Sequence[Report]) -> None:
         """Take in all ranks' reports. What cannot be one batch is an error on every rank."""
         self.reports = reports
         self.roles.learn([report.inputs for report in reports])
@@ -102,7 +103,7 @@ class ModelCall:
 
     @property
     def seed(self) -> int:
-        """That of the call's random ops, on all ranks."""
+        """The seed of the call's random ops, which all ranks take from rank 0."""
         return self.reports[0].seed
 
     def role(self, name: Name) -> Role:
@@ -168,7 +169,7 @@ class ModelCall:
 
     @cached_property
     def digest(self) -> str:
-        """Names this very shape of the global batch, on all ranks and in any run."""
+        """A hash of the global batch's exact shapes, equal on all ranks and in any run."""
         passed = [
             (report.signature, [each[:2] for each in report.inputs.values()])
             for report in self.reports
@@ -177,7 +178,7 @@ class ModelCall:
 
     @cached_property
     def kind_digest(self) -> str:
-        """The same for its `kind`."""
+        """A hash of `kind`, equal on all ranks and in any run."""
         *rest, keywords = self.kind
         return _digest((rest, sorted(map(repr, keywords))))
 
@@ -200,7 +201,7 @@ def checksum(tensor: Tensor) -> int:
 
 
 def require_equal(name: Name, what: str, values: Mapping[int, object], fix: str = "") -> None:
-    """`values` is by rank."""
+    """Raise unless `values`, which has an entry for each rank, holds one value throughout."""
     (first, expected), *rest = values.items() or [(0, None)]
     for rank, value in rest:
         if value != expected:
