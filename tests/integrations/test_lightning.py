@@ -111,6 +111,12 @@ def test_options_choose_the_mode_or_are_refused_by_name():
     assert isinstance(strategy, mw.LightningStrategy)
     assert strategy._context.parallel_mode == "data_parallel"
     assert mw.LightningStrategy(memory_limit="1GiB")._context.parallel_mode == "auto_parallel"
+    assert (
+        mw.LightningStrategy(layouts=None, weights=None)._context.parallel_mode == "data_parallel"
+    )
+    assert mw.LightningStrategy(compile=True, **SHARDED)._context.parallel_mode == "auto_parallel"
+    named = mw.ParallelContext(parallel_mode="auto_parallel").replace(**SHARDED)
+    assert mw.LightningStrategy(named)._context.parallel_mode == "auto_parallel"
     with pytest.raises(ValueError, match="pipeline_stages"):
         mw.LightningStrategy(pipeline_stages=2)
 

@@ -121,6 +121,7 @@ def test_a_large_model_reaches_the_device_only_as_shards(monkeypatch):
         model.to = (seen := []).append
         device = torch.device("cpu")
         parallel = parallelize_onto(device, model, mine(BATCH), context, cluster="cpu:2")
+        assert parallel.context == context
         return seen, mw.full_state_dict(parallel), parallel.step(**mine(BATCH))
 
     reference = CASES["llama"].build()

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from trl.kernels import ChunkedLogProbFunction
 
 import meshwright as mw
+from meshwright.integrations.modes import without_plan
 from meshwright.integrations.trl import plain_head
 from meshwright.train.updates import PARALLELISED
 from tests.integrations import scripts
@@ -241,6 +242,12 @@ def test_settings_are_refused_by_name(tmp_path, changes, options, message):
     with pytest.raises(ValueError, match=message):
         mw.parallelize_trainer(trainer, **options)
     assert type(trainer) is hf.Trainer
+
+
+def test_compile_keeps_the_chosen_data_mode_unsharded():
+    model, cpu = torch.nn.Linear(2, 2), torch.device("cpu")
+    assert without_plan(mw.ParallelContext(), model, cpu).enable_parallel_optimizer
+    assert not without_plan(mw.ParallelContext(compile=True), model, cpu).enable_parallel_optimizer
 
 
 def test_rivals_and_strangers_are_refused_by_name(tmp_path):

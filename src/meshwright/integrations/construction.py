@@ -13,12 +13,11 @@ from torch import nn
 
 from meshwright.comm import job
 from meshwright.integrations.patches import around, overriding
+from meshwright.train.config.context import get_parallel_context
 from meshwright.train.module import ParallelModule
 
 EVERY_TRAINER = "parallelize every trainer"
 """A key in the job's state. It holds a list, which gets the name of each trainer's class."""
-NAMED_OPTIONS = "options for every trainer"
-"""Another key. Its options count as named by the user, even if they have their default values."""
 
 
 def patch_trainer(module: ModuleType) -> None:
@@ -49,7 +48,7 @@ def _construct(construct: Callable[..., None], trainer: Any, *args: Any, **kwarg
     if parallel is not None:
         convert(trainer, Setup(parallel.context, parallel=parallel))
     elif not hasattr(trainer, "_meshwright"):
-        convert(trainer, Setup.chosen(None, job.current().state.get(NAMED_OPTIONS, {})))
+        convert(trainer, Setup(get_parallel_context()))
     construct(*call.args, **call.kwargs)
     return check(trainer)
 

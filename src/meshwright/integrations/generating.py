@@ -22,7 +22,7 @@ _EVENTS = (
 
 
 def route_generate(parallel: ParallelModule) -> None:
-    """Trainers generate with the plain model, but ranks that finish early must serve the others."""
+    """Replace the plain model's `generate`, so that ranks that finish early serve the others."""
     model: Any = parallel.module
     own, engine = model.generate, parallel._engine
 

@@ -18,7 +18,7 @@ class LightningSteps(nn.Module):
     PREFIX = "inner."
 
     def __init__(self, module: nn.Module, defers_logs: bool) -> None:
-        """A planned step may be captured or run twice, so it must return what it would log."""
+        """With `defers_logs` a step returns what it would log, as it may be captured or rerun."""
         super().__init__()
         self.inner: Any = module
         self.defers_logs = defers_logs

@@ -17,14 +17,13 @@ from meshwright.comm.options import Options
 from meshwright.comm.transport.joining import start_default_group
 from meshwright.integrations.lightning import package_in_use
 from meshwright.integrations.lightning_steps import LightningSteps, parallel_steps
-from meshwright.integrations.modes import ARGUMENTS, NEED_SHARDS, is_mode_open
+from meshwright.integrations.modes import context_and_arguments, implies_shards, is_mode_open
 from meshwright.integrations.placing import parallelize_onto
 from meshwright.integrations.pretrained import is_sharded
 from meshwright.integrations.trainer import require_rows_per_rank
 from meshwright.train.config.context import ParallelContext
 from meshwright.train.module import ParallelModule
 from meshwright.train.optimizers import adopt_successors
-from meshwright.train.planned.planning import resolve_context
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -39,8 +38,13 @@ class MeshwrightStrategy(DDPStrategy):
 
     def __init__(self, context: ParallelContext | None = None, **options: Any) -> None:
         super().__init__()
-        self._arguments = {name: options.pop(name) for name in ARGUMENTS if name in options}
-        self._context = _chosen_context(context, options, self._arguments)
+        context, self._arguments = context_and_arguments(context, options)
+        _require_supported(context, self._arguments)
+        if is_mode_open(context, self._arguments):
+            if implies_shards(context):
+                context = context.replace(enable_parallel_optimizer=True)
+            context = context.replace(parallel_mode="data_parallel")
+        self._context = context
         self.parallel: ParallelModule | None = None
         """The parallelised model, with its `plan` and `stats`."""
 
@@ -96,10 +100,8 @@ class MeshwrightStrategy(DDPStrategy):
         return self.lightning_module
 
     def _parallelize(self, example: Any) -> ParallelModule:
-        steps, arguments = (
-            LightningSteps(self._module, self._context._is_planned),
-            dict(self._arguments),
-        )
+        steps = LightningSteps(self._module, defers_logs=self._context._is_planned)
+        arguments = dict(self._arguments)
         if layouts := arguments.get("layouts"):
             arguments["layouts"] = {
                 f"{LightningSteps.PREFIX}{name}": each for name, each in layouts.items()
@@ -165,24 +167,15 @@ class MeshwrightStrategy(DDPStrategy):
         return None
 
 
-def _chosen_context(
-    context: ParallelContext | None, options: dict[str, Any], arguments: dict[str, Any]
-) -> ParallelContext:
-    chosen = resolve_context(context, options)
-    if is_mode_open(chosen, options, arguments):
-        # In data mode these options need enable_parallel_optimizer, so they imply it.
-        shards = chosen._changed().keys() & NEED_SHARDS
-        if shards and chosen._may_shard:
-            chosen = chosen.replace(enable_parallel_optimizer=True)
-        chosen = chosen.replace(parallel_mode="data_parallel")
+def _require_supported(context: ParallelContext, arguments: Mapping[str, Any]) -> None:
     refused = {
         "pipeline_stages": "Lightning runs forward and backward apart",
         "grad_accumulation_step": "use the trainer's accumulate_grad_batches",
         "full_batch": "Lightning gives each rank rows of its own",
         "dataset_strategy": "Lightning gives each rank rows of its own",
     }
-    for name in refused.keys() & chosen._changed():
-        raise ValueError(f"LightningStrategy does not support {name}: {refused[name]}")
+    for name, why in refused.items():
+        if name in context._changed():
+            raise ValueError(f"LightningStrategy does not support {name}: {why}")
     if "weights" in arguments:
         raise ValueError("LightningStrategy does not support weights; pass the trainer a ckpt_path")
-    return chosen

@@ -39,7 +39,7 @@ def parallelize_onto(
         return parallelize(model.to(device), example, context, **arguments)
     if context.parameter_broadcast and context.parallel_mode != "stand_alone":
         agree_on_setup(model, context)
-        broadcast_state([*model.parameters(), *model.buffers()])
+        broadcast_state(model.parameters())  # `parallelize` will only see their stand-ins
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device)
     # The plan needs only shapes, so meanwhile each parameter owns one element of the device.
@@ -47,7 +47,7 @@ def parallelize_onto(
     for parameter in model.parameters():
         parameter.data = parameter.new_zeros((), device=device).expand(parameter.shape)
     try:
-        return parallelize(model, example, context, parameter_broadcast=False, **arguments)
+        return parallelize(model, example, context, **arguments)
     except BaseException:  # Put the weights back where they were.
         device = next(iter(values.values())).device
         raise
@@ -74,6 +74,7 @@ def shard_frozen(device: torch.device, model: nn.Module, context: ParallelContex
 
 
 def _fill(parameter: torch.Tensor, whole: torch.Tensor, device: torch.device) -> None:
+    """Give a parameter its values back: all of them, or this rank's shard."""
     if not isinstance(parameter, ShardedTensor):
         parameter.data = whole.to(device)
     elif job.rank() in parameter.mesh:

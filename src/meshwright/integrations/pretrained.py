@@ -33,7 +33,7 @@ def is_sharded(model: nn.Module) -> bool:
 
 
 def _hook_inputs_once(add_hooks: Callable[[nn.Module], None], model: nn.Module) -> None:
-    """TRL switches checkpointing off and on in each step, and a new hook would void the program."""
+    """Skip the hooks if they are there. TRL asks in each step, and new ones would fail a guard."""
     is_ours = any(PARALLELISED in vars(each) for each in model.parameters())
     if not (is_ours and getattr(model, "_require_grads_hooks", None)):
         add_hooks(model)

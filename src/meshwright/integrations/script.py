@@ -17,7 +17,7 @@ import torch.distributed as dist
 from meshwright.comm import job
 from meshwright.comm.launch.launchers import placement
 from meshwright.integrations import patches
-from meshwright.integrations.construction import EVERY_TRAINER, NAMED_OPTIONS
+from meshwright.integrations.construction import EVERY_TRAINER
 from meshwright.train.config.context import ParallelContext
 
 
@@ -38,7 +38,6 @@ def run_script(
     """
     own = job.current()
     trainers: list[str] = own.state.setdefault(EVERY_TRAINER, [])
-    own.state[NAMED_OPTIONS] = {"parallel_mode": context.parallel_mode} if names_mode else {}
     job.settings()["context"] = context
     describe_job_to_accelerate()
     patches.install()

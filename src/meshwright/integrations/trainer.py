@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import sys
 import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, Unpack, cast
 
@@ -14,11 +13,10 @@ from torch import nn
 from meshwright.comm import job
 from meshwright.integrations import patches
 from meshwright.integrations.accelerate import require_no_rival
-from meshwright.integrations.modes import ARGUMENTS, is_mode_open
+from meshwright.integrations.modes import context_and_arguments
 from meshwright.train.config.context import ParallelContext
 from meshwright.train.config.keywords import TrainerOptions
 from meshwright.train.module import ParallelModule
-from meshwright.train.planned.planning import resolve_context
 
 T = TypeVar("T")
 
@@ -46,17 +44,9 @@ class Setup:
 
     context: ParallelContext
     arguments: dict[str, Any] = field(default_factory=dict)
-    is_mode_open: bool = False
     parallel: ParallelModule | None = None
     is_connected: bool = False
     """Whether the result has been fitted to the trainer."""
-
-    @staticmethod
-    def chosen(context: ParallelContext | None, given: Mapping[str, Any]) -> Setup:
-        arguments = {name: value for name, value in given.items() if name in ARGUMENTS}
-        options = {name: value for name, value in given.items() if name not in ARGUMENTS}
-        context = resolve_context(context, options)
-        return Setup(context, arguments, is_mode_open(context, options, arguments))
 
 
 def parallelize_trainer(
@@ -108,7 +98,7 @@ def parallelize_trainer(
                 "give the trainer a plain model, and call parallelize_trainer before train()"
             )
         return trainer
-    setup = Setup.chosen(context, options)
+    setup = Setup(*context_and_arguments(context, options))
     if isinstance(trainer, type):
         return cast(T, _parallel_class(trainer, setup))
     _require_supported(trainer, setup.context)
@@ -118,6 +108,7 @@ def parallelize_trainer(
 
 
 def convert(trainer: Any, setup: Setup) -> None:
+    """Give a trainer Meshwright's methods, in place."""
     trainer.__class__, trainer._meshwright = _with_our_methods(type(trainer)), setup
 
 
@@ -231,7 +222,7 @@ def _require_optimizer(trainer: Any) -> None:
 
 
 def require_rows_per_rank(context: ParallelContext, ranks: int) -> None:
-    """Refuses what misreads a batch of which each rank has its own rows, as under any trainer."""
+    """Refuse the options that do not suit a trainer, which gives each rank its own rows."""
     if context.parallel_mode in ("stand_alone", "hybrid_parallel") and ranks > 1:
         raise ValueError(
             f"parallel_mode={context.parallel_mode!r} does not suit a trainer, which gives each "

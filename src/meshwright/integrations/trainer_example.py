@@ -43,14 +43,16 @@ def first_call(trainer: Any, loader: Any) -> dict[str, Any] | None:
 @contextmanager
 def keeping_random_state(device: torch.device) -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        yield
-    random.setstate(python)
-    np.random.set_state(numpy)
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def _first_batch(loader: Any) -> Any:
-    """Leaves Accelerate's loader as it was, with no pass under way."""
+    """The loader's first batch. Accelerate's loader is left with no pass under way."""
     batch = next(iter(loader), None)
     if batch is None:
         raise ValueError("The trainer's dataset gives no batch; add rows, or lower the batch size")
@@ -64,7 +66,7 @@ def _stop(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> No
 
 
 def _made_up(trainer: Any) -> dict[str, Any] | None:
-    """A trainer that learns from its own samples has only prompts in its batches."""
+    """Random tokens for a trainer such as GRPO's, whose batches hold only prompts."""
     args, config = trainer.args, getattr(trainer.model, "config", None)
     if config is None or not getattr(args, "max_completion_length", None):
         return None

@@ -18,9 +18,10 @@ _ITEMS = "num_items_in_batch"
 
 
 def as_mean_of_ranks(model: ParallelModule, args: Any, kwargs: Any, output: Any) -> Any:
-    """Given `num_items_in_batch`, the trainer multiplies the model's loss by the number of ranks.
+    """A forward hook that divides the loss by the number of ranks, given `num_items_in_batch`.
 
-    That suits a rank's own part of the sum. Meshwright's loss is the whole sum already.
+    The trainer then multiplies by that number, as it expects a rank's own part of the sum.
+    Meshwright's loss is the whole sum already.
     """
     if kwargs.get(_ITEMS) is None:
         return output
@@ -28,7 +29,7 @@ def as_mean_of_ranks(model: ParallelModule, args: Any, kwargs: Any, output: Any)
 
 
 def with_global_loss(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A call in data mode, whose loss would be this rank's own where there are no gradients."""
+    """Call a model in data mode, and make its loss the global one under `no_grad` too."""
     if torch.is_grad_enabled():
         return forward(*args, **kwargs)
     if isinstance(items := kwargs.get(_ITEMS), Tensor):

@@ -27,7 +27,7 @@ from meshwright.comm.collectives.collectives import all_reduce
 from meshwright.comm.consensus import on_every_rank
 from meshwright.integrations.generating import route_generate, serve_callbacks
 from meshwright.integrations.last_batch import IGNORED, leave_out_repeated_rows, with_rows
-from meshwright.integrations.modes import without_plan
+from meshwright.integrations.modes import is_mode_open, without_plan
 from meshwright.integrations.patches import overriding
 from meshwright.integrations.placing import must_wait_on_host, parallelize_onto, shard_frozen
 from meshwright.integrations.pretrained import is_sharded
@@ -62,13 +62,14 @@ class ParallelTrainer(_Trainer):  # type: ignore[misc]
 
     def _build(self, get_loader: Callable[[], Any]) -> ParallelModule:
         model, context, example = self.model, self._meshwright.context, None
+        arguments = self._meshwright.arguments
         self._add_autocast()
-        is_laid_out = self._meshwright.arguments.get("layouts") or context.degrees
+        is_laid_out = arguments.get("layouts") or context.degrees
         job.current().state[NEEDS_PROGRAMS] = bool(is_laid_out) or context.capture == "always"
         # Plan for training, if there will be any.
         was_training = model.training
         model.train(self.train_dataset is not None)
-        if self._meshwright.is_mode_open and self._needs_no_plan():
+        if is_mode_open(context, arguments) and self._needs_no_plan():
             context = without_plan(context, model, self.args.device)
         if context._is_planned:
             example = first_call(self, get_loader())
@@ -76,13 +77,11 @@ class ParallelTrainer(_Trainer):  # type: ignore[misc]
             context = context.replace(parallel_mode="data_parallel")
         device = self.args.device
         with keeping_random_state(device):
-            parallel = parallelize_onto(
-                device, model, example, context, **self._meshwright.arguments
-            )
+            parallel = parallelize_onto(device, model, example, context, **arguments)
         return parallel.train(was_training)
 
     def _needs_no_plan(self) -> bool:
-        """A plan gains TRL nothing unless rows interact: its loss and head run outside programs."""
+        """True for TRL, whose loss and head run outside programs, unless the rows interact."""
         rows_meet = getattr(self, "aux_loss_enabled", False) or any(
             isinstance(each, BatchNorm) for each in self.model.modules()
         )
@@ -109,6 +108,7 @@ class ParallelTrainer(_Trainer):  # type: ignore[misc]
         self.accelerator.prepare_model(self.model, device_placement=False, evaluation_mode=True)
 
     def _connect(self, parallel: ParallelModule) -> None:
+        """Make the parallelised model behave as the trainer expects of DDP."""
         self._add_autocast()
         self._ops_per_token = None
         parallel.register_forward_hook(as_mean_of_ranks, with_kwargs=True)
@@ -275,8 +275,8 @@ class _Scale:
 
 
 def _steps(model: ParallelModule) -> bool:
-    staged = model.plan is not None and model.plan.pipeline_stages > 1
-    return staged or model.context.grad_accumulation_step > 1
+    """Whether the model must be trained through `step`."""
+    return model._has_stages or model.context.grad_accumulation_step > 1
 
 
 def _unwrap(unwrap: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
