@@ -83,7 +83,7 @@ class Dispatcher:
         )
 
     def run_as_before(self, call: ModelCall, scale: Scalar) -> Result | None:
-        """Before the ranks have met: the last call's program again, if all repeat that call."""
+        """Run the last call's program without meeting first. None unless all repeat that call."""
 
         def run(heard: ModelCall, last: Choice) -> Result:
             return self._run_program(last.program, last.batch, heard, scale)
@@ -93,11 +93,11 @@ class Dispatcher:
         return result
 
     def _circumstances(self, digest: str) -> Hashable:
-        """All but the reports that decides whether a call runs as a program."""
+        """What decides, besides the ranks' reports, whether a call runs as a program."""
         return self.disabled, self._engine.reducer.defers, self.counts.has_program(digest)
 
     def run(self, call: ModelCall, scale: Scalar) -> Result:
-        """A step differentiates `scale` times the global loss, and returns that loss."""
+        """Run a call as a program or eagerly. A step differentiates `scale` times the loss."""
         self.steady.hear(call)
         findings = self._findings_for(call)
         signatures = [report.signature for report in call.reports]
@@ -133,6 +133,8 @@ class Dispatcher:
         """The program to run. Raises Declined, with the reason, if the call is to run eagerly."""
         counts, reducer = self.counts, self._engine.reducer
         known = counts.has_program(call.digest)
+        # Three strengths of need: no other way is allowed; an eager call would be wrong or would
+        # not fit; or programs are wanted for all shapes, so that one should serve a range.
         only_way = self._always or bool(call.windows)
         must = only_way or bool(findings.unproven) or not (known or self.eager.fits(call, findings))
         for_range = must or self._prefers_programs or bool(findings.undivided)
@@ -184,6 +186,7 @@ class Dispatcher:
         must: bool,
         for_range: bool,
     ) -> RangeProgram:
+        """Find the program, or build it if that is due. Otherwise raises Declined."""
         counts = self.counts
         program, change = self.programs.find(call, batch)
         if program:
@@ -228,7 +231,7 @@ class Dispatcher:
         return program
 
     def _require_room(self, call: ModelCall, findings: Findings, reason: str) -> None:
-        """Without a graph, memory is only roughly known, and an eager call merely warns."""
+        """Raise if an eager call would not fit. Without a graph that is too rough to say."""
         if self._prefers_programs and not self.failure and not self.eager.fits(call, findings):
             raise CaptureError(
                 f"This call cannot run as a program, because {reason}, and gathering each layer "
@@ -278,7 +281,7 @@ class Dispatcher:
 
 @dataclass
 class _Caller:
-    """A program's backward comes back here."""
+    """What a program's backward needs from the model: the other ranks, and the reducer."""
 
     dispatcher: Dispatcher
     program: RangeProgram

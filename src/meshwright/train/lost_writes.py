@@ -13,19 +13,25 @@ from torch import Tensor, nn
 
 from meshwright.storage.pretrained import is_transformers_model
 
-INITIALISERS = ("initialize_weights", "reset_parameters", "_reset_parameters")
+HF_INITIALISER = "initialize_weights"
+INITIALISERS = ("reset_parameters", "_reset_parameters")
 _WRITES = {name for name in vars(nn.init) if re.fullmatch("[a-z].*_", name)}
 _WRITES |= {"zero_", "fill_", "copy_", "mul_", "div_", "add_"}
 _WEIGHT = re.compile(r"\.(weight|bias)\b")
 
 
 def warn_of_lost_writes(model: nn.Module, fresh: dict[Tensor, str], changed: list[str]) -> None:
-    """`changed` were written to more often on meta than by the initialisers."""
+    """Warn if a constructor set values on meta that the initialisers did not set again.
+
+    `fresh` holds the tensors that were initialised, and `changed` names those that were written to
+    more often on meta than by the initialisers.
+    """
     # A Hugging Face model's initialiser overwrites its constructors' values on any device.
     theirs = {m for each in model.modules() if is_transformers_model(each) for m in each.modules()}
     owners = {name: model.get_submodule(name.rpartition(".")[0]) for name in changed}
     lost = [n for n, owner in owners.items() if owner not in theirs and not _own_initialiser(owner)]
-    # Torch counts no write through `.data`, no `trunc_normal_` on meta, and none before a copy.
+    # Torch does not count writes through `.data`, `trunc_normal_` on meta, or writes before a copy.
+    # So the constructors' source is searched too.
     kinds = dict.fromkeys(map(type, _left_to_torch(model, fresh)))
     lines = (line for kind in kinds for line in _writing_lines(kind, "__init__", set()))
     if what := ", ".join(lost[:4]) or next((f"a layer at {line}" for line in lines), None):
@@ -38,7 +44,7 @@ def warn_of_lost_writes(model: nn.Module, fresh: dict[Tensor, str], changed: lis
 
 
 def _own_initialiser(module: nn.Module) -> bool:
-    methods = (getattr(module, name, None) for name in INITIALISERS[1:])
+    methods = (getattr(module, name, None) for name in INITIALISERS)
     return is_transformers_model(module) or any(m and not _is_torchs(m) for m in methods)
 
 

@@ -28,15 +28,17 @@ from meshwright.tensor.random import agreed_generator
 from meshwright.tensor.sharded import ShardedTensor, current_local, wrap
 from meshwright.train.inputs.share import tensors_in
 from meshwright.train.layerwise import declared_layout, declared_sharding
-from meshwright.train.lost_writes import INITIALISERS, warn_of_lost_writes
+from meshwright.train.lost_writes import HF_INITIALISER, INITIALISERS, warn_of_lost_writes
 
 
 @contextmanager
 def materializing(
     model: nn.Module, weights: str | os.PathLike[str] | None, example: Any, alone: bool
 ) -> Iterator[None]:
-    """Inside, meta tensors are stand-ins on the real device that own one element. Whatever the
-    block has made of them (a shard, nothing) then gets its memory and its values."""
+    """Load or initialise the model's meta tensors, once the `with` block has sharded them.
+
+    Inside the block, each is a stand-in on the real device that owns one element.
+    """
     if weights is None and not any(tensor.is_meta for tensor in _named(model).values()):
         yield
         return
@@ -90,7 +92,10 @@ def _stand_in(tensor: Tensor, device: torch.device | str) -> Tensor:
 
 
 def _match(model: nn.Module, files: Pretrained, source: object) -> dict[str, str]:
-    """For each name that the files can fill, the name under which they have it."""
+    """Map each name that the files can fill to its key there. Raises if one is missing.
+
+    Weights that the model ties, but that differ in the files, are untied.
+    """
     named, saved, stored = _named(model), model.state_dict(), {}
     holders: dict[Tensor, str] = {}
     for name in filter(files.forms.__contains__, named):
@@ -101,7 +106,7 @@ def _match(model: nn.Module, files: Pretrained, source: object) -> dict[str, str
             stored[name] = name
     stored = {name: holders[t] for name, t in named.items() if t in holders} | stored
     missing = [name for name in saved if name in named.keys() - stored and named[name].is_meta]
-    missing = _unexcused(model, "missing", missing)
+    missing = _not_ignored(model, "missing", missing)
     # As in from_pretrained, a model for another task than the files' gets a new head.
     other_task = type(model).__name__ not in (files.config.get("architectures") or [])
     body = getattr(model, "base_model", model) if other_task else model
@@ -113,7 +118,7 @@ def _match(model: nn.Module, files: Pretrained, source: object) -> dict[str, str
         )
     if missing:
         warnings.warn(f"{source} lacks {_some(missing)}, which start anew", stacklevel=2)
-    if unused := _unexcused(model, "unexpected", [k for k in files.unused if k not in named]):
+    if unused := _not_ignored(model, "unexpected", [k for k in files.unused if k not in named]):
         warnings.warn(f"The model has no place for {_some(unused)} of {source}", stacklevel=2)
     for name, key in stored.items():
         if key != holders[named[name]]:  # tied by the configuration, but not in the files
@@ -122,7 +127,8 @@ def _match(model: nn.Module, files: Pretrained, source: object) -> dict[str, str
     return stored
 
 
-def _unexcused(model: nn.Module, kind: str, names: list[str]) -> list[str]:
+def _not_ignored(model: nn.Module, kind: str, names: list[str]) -> list[str]:
+    """Drop the names that a transformers model allows to be "missing" or "unexpected"."""
     patterns = getattr(model, f"_keys_to_ignore_on_load_{kind}", None) or ()
     return [name for name in names if not any(re.search(pattern, name) for pattern in patterns)]
 
@@ -134,14 +140,14 @@ def _some(names: Sequence[str]) -> str:
 def _initialise(
     model: nn.Module, fresh: dict[Tensor, str], mesh: Mesh, device: Any
 ) -> dict[str, int]:
-    """Run the model's own initialisers on tensors cut evenly over all ranks, and then move those
-    into place. Random values depend on their global index alone, so on no layout.
+    """Run the model's own initialisers, and return how often each tensor was written in place.
 
-    Returns how often each tensor was written to in place.
+    They run on tensors that are cut evenly over all ranks, which are then moved into place. A
+    random value depends only on its index in the whole tensor, so the layout does not change it.
     """
     declared = {t: declared_sharding(t, layout) for t in fresh if (layout := declared_layout(t))}
     for tensor in fresh:
-        if isinstance(tensor, ShardedTensor):  # its memory is needed meanwhile
+        if isinstance(tensor, ShardedTensor):  # free its memory until it gets its values
             tensor._local.untyped_storage().resize_(0)
     made = {name: _unset(t, declared.get(t, t).shape, mesh, device) for t, name in fresh.items()}
     versions = {name: _writes(tensor) for name, tensor in made.items()}
@@ -156,13 +162,15 @@ def _initialise(
             f"Nothing gives a value to {_some(sorted(unset))}: what a constructor does on meta is "
             "lost. Set it in the module's reset_parameters(), or build it on a real device"
         )
-    # By their names' ends, so that every pipeline stage gains about as fast as it gives away.
+    # Sorting by the reversed name interleaves the layers. Each pipeline stage then frees its even
+    # cuts about as fast as it fills its own parameters.
     for tensor, name in sorted(fresh.items(), key=lambda item: item[1][::-1]):
         _place(results.pop(name).detach(), tensor, declared.get(tensor), mesh)
     return repeated
 
 
 def _unset(like: Tensor, shape: Sequence[int], mesh: Mesh, device: torch.device) -> Tensor:
+    """A tensor that is cut over the mesh and full of NaN, which shows what no initialiser set."""
     dims = [Split.whole(length) for length in shape]
     if shape:
         dim = next((dim for dim, length in enumerate(shape) if length >= mesh.size), 0)
@@ -186,8 +194,10 @@ def _is_unset(tensor: Tensor, writes: int | None) -> bool:
 
 @contextmanager
 def _holding_only(model: nn.Module, tensors: dict[str, Tensor]) -> Iterator[None]:
-    """The model has these tensors, and meta ones for the rest. A tied weight is there under its
-    first name alone, since a constructor too initialises first and ties afterwards."""
+    """Put these tensors into the model for a while, and meta ones in place of all the others.
+
+    A tied weight is there under its first name only, as a constructor initialises before it ties.
+    """
     tables = [
         (f"{path}.".lstrip("."), table, dict(table.items()))
         for path, module in model.named_modules()
@@ -207,13 +217,13 @@ def _holding_only(model: nn.Module, tensors: dict[str, Tensor]) -> Iterator[None
 
 
 def _run_initialisers(module: nn.Module, done: set[nn.Module]) -> None:
-    """Children first, as constructors run."""
+    """Initialise the children before their parent, in the order that constructors do."""
     done.add(module)
     vars(module).pop("_is_hf_initialized", None)
     for child in module.children():
         if child not in done:
             _run_initialisers(child, done)
-    known = INITIALISERS[not is_transformers_model(module) :]
+    known = (HF_INITIALISER, *INITIALISERS) if is_transformers_model(module) else INITIALISERS
     if name := next((name for name in known if hasattr(module, name)), None):
         getattr(module, name)()
 

@@ -17,7 +17,7 @@ from meshwright.train.inputs.roles import LOCAL, SHARED, label
 
 @dataclass(frozen=True)
 class Batch:
-    """Its inputs have their rows in dim 0, wherever the caller has them."""
+    """The shapes of a global batch. Its inputs have their rows in dim 0, unlike some callers'."""
 
     specs: tuple[InputSpec, ...]
     # For each input that is made of the ranks' shares, the rows of each rank.
@@ -40,7 +40,7 @@ class Batch:
 
     @cached_property
     def types(self) -> Hashable:
-        """All but the sizes."""
+        """Everything about the inputs but their sizes."""
         specs = tuple((len(s.shape), s.dtype, s.device.type, s.requires_grad) for s in self.specs)
         return specs, self.row_inputs
 
@@ -62,7 +62,7 @@ def rows_first(call: ModelCall, tensors: Sequence[torch.Tensor]) -> list[torch.T
 
 
 def global_batch(call: ModelCall, padding: Padding, forced: bool) -> Batch:
-    """Every rank has heard the same reports, so all return one batch or all raise ValueError."""
+    """Join the ranks' reports into one batch. All ranks return it, or all raise ValueError."""
     reports = call.reports
     for rank, theirs in enumerate(reports):
         if theirs.signature != reports[0].signature:

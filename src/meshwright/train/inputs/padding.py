@@ -33,8 +33,8 @@ class Padding:
         self._parameters = _parameters_of(model)
 
     def value(self, structure: Structure, name: Hashable, dims: Collection[int]) -> float | None:
-        """What to pad these dims of an input with. Hugging Face's values are for dim 1 only: in a
-        mask of four dims, 0 means the opposite."""
+        """The value to pad these dims of an input with, if one is known."""
+        # Hugging Face's values are for dim 1 only: in a mask of four dims, 0 means "attend".
         if self._given is None and set(dims) != {1}:
             return None
         if not self._given or name in self._given:
@@ -56,7 +56,7 @@ class Padding:
         ]
 
     def _require_arguments(self, given: PadValues) -> None:
-        """A TypeError, as for a keyword that forward lacks. A ValueError means to run eagerly."""
+        """Raise TypeError for a key that forward lacks. A ValueError would mean "run eagerly"."""
         kinds = {each.kind for each in self._parameters}
         for key in given if self._parameters else ():
             is_position = isinstance(key, int)

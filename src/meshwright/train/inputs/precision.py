@@ -16,7 +16,7 @@ class RoundingCheck:
         self._dtype, self._left = dtype, _CHECKED_CALLS if dtype else 0
 
     def check(self, call: ModelCall) -> None:
-        """Time steps are often whole numbers in float32, and bfloat16 rounds those above 256."""
+        """Warn once if the cast moves a value by 0.5 or more, as bfloat16 does to 257."""
         if not self._left:
             return
         self._left -= 1

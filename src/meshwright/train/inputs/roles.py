@@ -111,7 +111,7 @@ class Roles:
         return entry.index if entry and entry.list in self.lists else None
 
     def _likeliest(self, names: Sequence[Name], counts: Mapping[Name, Hashable]) -> Name:
-        """One with the commonest number of rows; of those, the first that forward declares."""
+        """The likeliest main input: of those with the commonest rows, forward's first."""
         votes = Counter(counts.values())
         place = {name: index for index, name in enumerate(self._positional)}
         return min(names, key=lambda name: (-votes[counts[name]], place.get(name[0], len(place))))

@@ -86,7 +86,7 @@ class Share:
         return self.map(lambda _, t: t.to(dtype) if dtype and t.is_floating_point() else t)
 
     def made_up(self, like: Sequence[tuple[Sequence[int], torch.dtype] | None]) -> Share:
-        """Few models run on no rows, so a rank that has none runs on some that count for nothing.
+        """With made-up rows, for a rank that has none, since few models run on no rows.
 
         `like` has another rank's shape and dtype for each tensor, where those are known.
         """

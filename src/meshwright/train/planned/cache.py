@@ -17,13 +17,16 @@ from meshwright.search.plan.plan import Plan
 MAX_PLANS = 64
 
 
-def cached(question: object, search: Callable[[], Plan]) -> Plan:
-    """`question` spells out all that the plan depends on. A cache that fails is passed over."""
+def cached(key: object, search: Callable[[], Plan]) -> Plan:
+    """The plan that is stored under `key`, or else the result of `search`, which is then stored.
+
+    The key's repr must show all that the plan depends on. Errors of the cache are ignored.
+    """
     folder = cache_folder()
     if folder is None:
         return search()
     started = time.perf_counter()
-    path = folder / f"plan-{hashlib.sha256(repr((question, _sources())).encode()).hexdigest()}.json"
+    path = folder / f"plan-{hashlib.sha256(repr((key, _sources())).encode()).hexdigest()}.json"
     with suppress(OSError, ValueError):
         found = Plan.load(path)
         path.touch()
@@ -40,7 +43,7 @@ def cached(question: object, search: Callable[[], Plan]) -> Plan:
 
 @cache
 def _sources() -> str:
-    """Another version of the library may find a better plan."""
+    """A hash of Meshwright's source, since another version may find a better plan."""
     digest = hashlib.sha256()
     for file in sorted(Path(__file__).parents[2].rglob("*.py")):
         digest.update(file.read_bytes())

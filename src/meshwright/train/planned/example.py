@@ -38,6 +38,8 @@ from meshwright.train.planned.staging import NO_SCHEDULE, MicroBatches
 
 SETUPS_DIFFER = "Rank {rank} and rank 0 were given different meshes, clusters or layouts."
 
+_MOST_SINGLE_GUESSES = 4
+
 
 class Example(NamedTuple):
     call: ModelCall
@@ -51,9 +53,9 @@ def capture_example(programs: Programs, call: ModelCall, context: ParallelContex
     """Capture the example, and settle the roles of its inputs by what the graph does with them."""
     programs.example_paths = call.structure.paths
     try:
-        call, program = _first_reading(programs, call, context)
+        call, program = _capture_guessing_roles(programs, call, context)
         if _correct_roles(call, program.graph):
-            call, program = _first_reading(programs, call, context)
+            call, program = _capture_guessing_roles(programs, call, context)
     except Exception as error:
         if context.capture == "always" or not _is_only_uncapturable(error, programs, call):
             raise
@@ -65,15 +67,19 @@ def capture_example(programs: Programs, call: ModelCall, context: ParallelContex
     return Example(call, program, None)
 
 
-def _first_reading(
+def _capture_guessing_roles(
     programs: Programs, call: ModelCall, context: ParallelContext
 ) -> tuple[ModelCall, RangeProgram]:
-    """Inputs that may be rows or shared are taken as rows, unless the model then fails."""
+    """Capture the call. Inputs that may be shared are taken as rows, unless the model fails."""
     for name, role in call.roles.fixed.items() if len(call.reports) > 1 else ():
         if role == LOCAL and not call.whole:
             raise CaptureError.because(f"the input {label(name)!r} counts each rank's own rows")
     errors, doubtful = [], list(_equal_on_all_ranks(call))
-    for shared in [[], *([name] for name in doubtful[:4]), doubtful][: 1 + bool(doubtful) * 6]:
+    # Which inputs to take as shared: none, then one at a time, then all.
+    guesses: list[list[Name]] = [[], *([name] for name in doubtful[:_MOST_SINGLE_GUESSES])]
+    if len(doubtful) > 1:
+        guesses.append(doubtful)
+    for shared in guesses:
         call.roles.fixed |= dict.fromkeys(doubtful, 0) | dict.fromkeys(shared, SHARED)
         try:
             batch = programs.batch(call, force_padding=True)
@@ -121,7 +127,7 @@ def _as_if_alike(call: ModelCall) -> ModelCall:
 
 
 def _correct_roles(call: ModelCall, graph: Graph) -> bool:
-    """Whether the graph showed an input to be other than it was taken for."""
+    """Correct the inputs' roles by what the graph does with them. True if any has changed."""
     roles, values = call.roles, dict(zip(call.names, graph.inputs))
     with_rows = {name: value for name, value in values.items() if roles.fixed[name] == 0}
     doubtful = [] if call.stands_in else list(_equal_on_all_ranks(call))
@@ -181,7 +187,10 @@ def as_capture_error(error: Exception) -> CaptureError:
 def failure_despite_regions(
     config: CaptureConfig, context: ParallelContext, error: ValueError
 ) -> CaptureError:
-    """Why a model runs eagerly whose regions leave it no plan. Any other raises the `error`."""
+    """Why a model must run eagerly, when the search has failed on its opaque regions.
+
+    Raises the search's `error` if the model has none, or if the options insist on a plan.
+    """
     failure = config.regions and config.regions.failure
     exact = context.degrees or context.pipeline_cuts or context.strategy_ckpt_load_file
     if not failure or exact or context.capture == "always":
@@ -223,15 +232,16 @@ def choose_plan(
         demands = replace(found[0].demands, follow_layouts=True, shard_storage=shard)
         return [replace(found[0], demands=demands)]
 
+    stages = context.pipeline_stages
     alike_on_every_rank(
-        lambda: tasks(graph, 1 if isinstance(s := context.pipeline_stages, str) else s),
+        lambda: tasks(graph, 1 if isinstance(stages, str) else stages),
         lambda found: [(task.mesh, task.links, task.pinned) for task in found],
         SETUPS_DIFFER,
     )
-    ends = [(name, value.shape, value.dtype) for name, value in graph.parameters.items()]
+    parameters = [(name, value.shape, value.dtype) for name, value in graph.parameters.items()]
     ranks = mesh and mesh.ranks.tolist()
-    question = graph.fingerprint(), ends, rows, ranks, mesh, config.layouts, shard
-    plan = on_first_rank(partial(planning.find_plan, batches, tasks, context, cluster, question))
+    cache_key = graph.fingerprint(), parameters, rows, ranks, mesh, config.layouts, shard
+    plan = on_first_rank(partial(planning.find_plan, batches, tasks, context, cluster, cache_key))
     found = tasks(graph, plan.pipeline_stages)
     chosen = next((task for task in found if task.mesh == plan.mesh), found[0])
     programs.plan = plan

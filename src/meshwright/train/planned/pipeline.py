@@ -191,7 +191,7 @@ class StepBuilder:
     def _counting(
         self, division: Division, sizes: Sizes
     ) -> tuple[Executable, Task, Plan, Schedule]:
-        """Ranks count over the rows that they passed, before those go to the stages."""
+        """Lower the graph that counts the loss's divisors, before the rows go to the stages."""
         like = self._task
         demands = Demands(memory_limit=sys.maxsize, alltoall=like.demands.alltoall)
         where = job.world_mesh(), like.device, like.links[:1]

@@ -30,12 +30,7 @@ from meshwright.search.planner import collector_paused
 from meshwright.search.problem.duties import Duty
 from meshwright.search.problem.task import Demands, Task
 from meshwright.search.schedule.pipeline_order import stage_mesh
-from meshwright.train.config import modes
-from meshwright.train.config.context import (
-    ParallelContext,
-    get_parallel_context,
-    warn_of_idle_options,
-)
+from meshwright.train.config.context import ParallelContext, resolve_context, warn_of_idle_options
 from meshwright.train.config.keywords import ContextOptions
 from meshwright.train.eager.buckets import plan_buckets
 from meshwright.train.loss import LossFn
@@ -114,7 +109,7 @@ def plan(
     """
     context = resolve_context(context, options)
     warn_of_idle_options(context)
-    if context.parallel_mode not in modes.PLANNED:
+    if not context._is_planned:
         raise ValueError(
             f"parallel_mode={context.parallel_mode!r} runs the model's own code and has no plan; "
             "use 'auto_parallel' or 'semi_auto_parallel'"
@@ -172,11 +167,12 @@ def find_plan(
     tasks_for: Tasks,
     context: ParallelContext,
     cluster: Cluster,
-    question: object = None,
+    cache_key: object = None,
 ) -> Plan:
     """Read the plan that the context names, or else search; write it where the context says.
 
-    A search is cached on disk if `question` says what it depends on, besides context and cluster.
+    With a `cache_key`, the search is cached on disk. The key holds all that the plan depends on
+    besides the context and the cluster.
     """
     stages, count = context.pipeline_stages, context.grad_accumulation_step
     deadline = time.monotonic() + (context.search_budget or math.inf)
@@ -199,10 +195,10 @@ def find_plan(
             raise ValueError(
                 f"The plan in {path} {difference}. Leave strategy_ckpt_load_file out to search."
             )
-    elif question is not None:
+    elif cache_key is not None:
         unsaved = context.replace(strategy_ckpt_save_file=None)
         anew = partial(find_plan, batches, tasks_for, unsaved, cluster)
-        found = cached((question, unsaved, cluster.to_dict()), anew)
+        found = cached((cache_key, unsaved, cluster.to_dict()), anew)
     elif isinstance(stages, str):
         found = search_shapes(batches, tasks_for, context, cluster, deadline)
     elif context.degrees and stages > 1 == count:
@@ -216,6 +212,7 @@ def find_plan(
 
 
 def _differences(stored: Plan, candidates: Sequence[Task]) -> Iterator[str]:
+    """The ways in which a stored plan does not suit the model or the options."""
     task = candidates[0]
     for name in ("stages", "micro_batches", "schedule", "cuts", "shard_gradients"):
         theirs, ours = (getattr(each, name, None) for each in (stored._pipeline, task.pipeline))
@@ -244,12 +241,6 @@ def groups_of(found: Plan, rank: int) -> Iterator[tuple[str, tuple[int, ...]]]:
     for count in axes if rank in mesh else ():
         for some in combinations(axes, count + 1):
             yield ",".join(mesh.names[axis] for axis in some), mesh.group_along(some, rank)
-
-
-def resolve_context(context: ParallelContext | None, options: Mapping[str, Any]) -> ParallelContext:
-    if context is not None and not isinstance(context, ParallelContext):
-        raise TypeError(f"context must be a meshwright.ParallelContext, not {context!r}")
-    return (context or get_parallel_context()).replace(**options)
 
 
 def tasks(
@@ -309,7 +300,7 @@ def tasks(
 
 
 def _meshes(named: list[Mesh], context: ParallelContext, cluster: Cluster, size: int) -> list[Mesh]:
-    """The one that the user named, or else those that the cluster suggests, for the first stage."""
+    """The meshes to try for the first stage: the user's, or else those that suit the cluster."""
     meshes = list(dict.fromkeys(named))
     if len(meshes) > 1:
         raise ValueError(f"The layouts must all be on one mesh, not on {meshes[0]} and {meshes[1]}")
@@ -320,10 +311,8 @@ def _meshes(named: list[Mesh], context: ParallelContext, cluster: Cluster, size:
         (size,),
         *((size // w, w) for w in widths if size % w == 0 < size - w),
     ]
-    group, place = (
-        context.optimizer_weight_shard_size,
-        cluster.mesh if size == cluster.size else Mesh,
-    )
+    group = context.optimizer_weight_shard_size
+    place = cluster.mesh if size == cluster.size else Mesh
     if 0 < group < size and size % group == 0:
         shapes = [(size // group, group)]
     elif context.parallel_mode == "semi_auto_parallel":
@@ -334,7 +323,7 @@ def _meshes(named: list[Mesh], context: ParallelContext, cluster: Cluster, size:
 def _storage_axes(
     mesh: Mesh, constraints: Mapping[str, Sharding], duties: Sequence[Duty], group: int
 ) -> tuple[int, ...] | None:
-    """The axes that make up consecutive groups of that many replicas."""
+    """The axes that make up each `group` of consecutive replicas. None means all of them."""
     if group < 0:
         return None
     taken = {axis for constraint in constraints.values() for axis in constraint.split_axes}

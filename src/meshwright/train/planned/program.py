@@ -56,7 +56,7 @@ class RangeProgram:
     steps: StepBuilder | None = None
     """What runs it with stages or micro-batches."""
     tangents: Tangents = None
-    """Those of the last backward."""
+    """The outputs from which the last backward started."""
 
     @property
     def graph(self) -> Graph:
@@ -76,7 +76,10 @@ class RangeProgram:
     def executable(
         self, plan: Plan, task: Task, point: Point, stepping: bool, may_build: bool
     ) -> Executable:
-        """Unless it `may_build`, which is collective, it may raise `OutOfRange`."""
+        """The lowered code for this point. Collective if it `may_build`.
+
+        Otherwise it raises `OutOfRange` where it would have to capture or plan.
+        """
         traces, tangents = self.traces, None if stepping else self.tangents
 
         def trace() -> tuple[Range, Sizes]:
@@ -103,7 +106,7 @@ class RangeProgram:
     def step(
         self, plan: Plan, task: Task, point: Point, count: int, may_build: bool
     ) -> PreparedStep:
-        """The same, with stages or `count` micro-batches."""
+        """Like `executable`, for a step with stages or with `count` micro-batches."""
         if self.steps is None:
             own = replace(task, row_inputs=self.traces.row_inputs)
             self.steps = StepBuilder(plan, own, self.traces, self.variants)

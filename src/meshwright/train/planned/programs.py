@@ -45,13 +45,13 @@ class _Bound:
 
     sizes: Sizes
     structure: Structure
-    """Of what the model returns."""
+    """The structure of what the model returns."""
     runnables: dict[Hashable, Any] = field(default_factory=dict)
     graph: Graph | None = None
 
 
 class Programs:
-    """Ranks build and drop the same programs in the same order, so the numbers agree."""
+    """The programs of one model. All ranks build and drop them alike, so their numbers agree."""
 
     plan: Plan
     task: Task
@@ -66,12 +66,12 @@ class Programs:
         self._numbers = count()
 
     def expected(self, call: ModelCall) -> int | None:
-        """Before the ranks meet: the program that ran last for such a call, if its guards hold."""
+        """The number of the program that last ran such a call, if its guards hold on this rank."""
         program = self._latest.get(self._family(call))
         return None if program is None or program.failed_guard() else program.number
 
     def batch(self, call: ModelCall, force_padding: bool) -> Batch:
-        """Raises ValueError, on every rank, if the ranks' arguments make no global batch."""
+        """The call's global batch. If there is none, every rank raises ValueError."""
         return global_batch(call, self._padding, force_padding)
 
     def takes_numbers(self, call: ModelCall, batch: Batch) -> bool:
@@ -132,8 +132,8 @@ class Programs:
         self, call: ModelCall, batch: Batch, history: History | None = None
     ) -> RangeProgram:
         family = self._family(call)
-        ends = call.structure, batch.specs, batch.row_inputs
-        traces = Traces(self.config, *ends, family.grad_enabled, not family.predicts, history)
+        inputs = call.structure, batch.specs, batch.row_inputs
+        traces = Traces(self.config, *inputs, family.grad_enabled, not family.predicts, history)
         require_alike(on_every_rank(partial(traces.trace, batch.point)))
         no_symbols = history.fixed_sizes if history else None
         return RangeProgram(
@@ -276,7 +276,10 @@ class Programs:
     def _runnable(
         self, program: RangeProgram, point: Point, doing: str, may_build: bool
     ) -> Executable | PreparedStep:
-        """Unless it `may_build`, which is collective, it may raise `OutOfRange`."""
+        """The program lowered at this point. Collective if it `may_build`.
+
+        Otherwise it raises `OutOfRange` where it would have to capture or plan.
+        """
         runnables, stepping = self._bind(program, point).runnables, doing == "step"
         key = doing if stepping else program.tangents
         if key not in runnables:

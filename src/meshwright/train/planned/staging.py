@@ -44,7 +44,7 @@ _MOST_STAGES = 16
 # Every trial costs a search, and most cost a capture.
 _TRIALS, _LARGE_GRAPH = 2, 10_000  # a graph with more ops gets one
 _TRIALS_WHILE_NOTHING_FITS = 5
-# More would shrink the bubble by a few percent only, and every op with it.
+# More micro-batches would shrink the bubble by a few percent only, and make every op smaller.
 _MICRO_BATCHES_PER_STAGE = 8
 # Stages must be this much faster to be chosen.
 _MARGIN = 0.97
@@ -208,7 +208,7 @@ def search_micro_batches(
     assert context.degrees is not None
     stages = context.degrees.of("pp")
     count = min(batches.rows // context.degrees.of("dp"), _MICRO_BATCHES_PER_STAGE * stages)
-    # Each data-parallel rank should get equally many rows in each.
+    # Each data-parallel rank should get equally many rows of each micro-batch.
     whole = (n for n in range(count, 1, -1) if batches.rows % (n * context.degrees.of("dp")) == 0)
     count = next(whole, max(count, 1))
     try:
@@ -222,7 +222,7 @@ def search_micro_batches(
 def _promising(
     batches: MicroBatches, context: ParallelContext, cluster: Cluster, plain: Plan | None
 ) -> list[Shape]:
-    """Pipelines, likeliest first. Without a plan to go by, those that save ever more memory."""
+    """The pipelines to try: by their best possible time, or without a `plain` plan by stages."""
     if batches.whole.loss is None:
         return []
     asked, shapes = context.grad_accumulation_step, []

@@ -51,7 +51,7 @@ class History:
         return [other for other in found if other != point]
 
     def give_up(self, why: str) -> None:
-        """First on the numbers among the arguments, if they vary, and then on the sizes."""
+        """Use fewer symbols: first none for the numbers among the arguments, then none at all."""
         _log.info("A capture does not carry over to other sizes or numbers, because %s", why)
         self.wasted = 0
         if not self.fixed_numbers and len({point.numbers for point in self.points}) > 1:
@@ -83,7 +83,7 @@ class Traces:
 
     @property
     def main(self) -> Range:
-        """That of whole batches, which decides the calls that the program serves."""
+        """The range of whole batches, which decides the calls that the program serves."""
         return self._ranges[0][1]
 
     def find(self, point: Point, tangents: Tangents = None) -> tuple[Range, Sizes] | None:

@@ -60,8 +60,11 @@ class _Variant:
 
 
 class Variants:
-    """One usually serves a whole range. Another is needed where the rows stop dividing evenly
-    among the ranks, or where memory calls for another plan."""
+    """The lowered forms of a program's graphs.
+
+    One usually serves a whole range. Another is needed where the rows stop dividing evenly among
+    the ranks, or where memory calls for another plan.
+    """
 
     def __init__(self) -> None:
         self._variants: list[_Variant] = []

@@ -114,7 +114,10 @@ class Callee:
         numbers: Sequence[Any],
         instead: Callable[[list[Tensor], Any, Any], Any] | None = None,
     ) -> Returned:
-        """For use while `running`. `instead` makes the call, given the inputs and arguments."""
+        """Call the code on these inputs, inside `running`.
+
+        If `instead` is given, it is called in place of the code, with the inputs and arguments.
+        """
         leaves = [
             tensor.detach().requires_grad_(form.requires_grad and self.grad_enabled)
             for tensor, form in zip(tensors, self.inputs)
@@ -126,14 +129,13 @@ class Callee:
             for at, (leaf, form) in enumerate(zip(leaves, self.inputs))
         ]
         coming = iter(numbers)
-        flat = [
-            given[each.position]
-            if type(each) is Input
-            else next(coming)
-            if is_number(each)
-            else each
-            for each in self.arguments
-        ]
+
+        def argument(each: Any) -> Any:
+            if type(each) is Input:
+                return given[each.position]
+            return next(coming) if is_number(each) else each
+
+        flat = list(map(argument, self.arguments))
         args, kwargs = _torch.pytree.tree_unflatten(flat, self.tree)
         with self._holding(given), self.autocast.restored():
             output = instead(given, args, kwargs) if instead else self.function(*args, **kwargs)

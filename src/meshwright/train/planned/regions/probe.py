@@ -250,7 +250,7 @@ class _Probe:
             ours, theirs = (_part(each, result.row_dim, 0) for each in (ours, theirs))
             if not result.total and not agree(theirs, ours, self._tolerance):
                 return _DIFFERS
-        if not self._same_in_a_crowd(region):
+        if not self._same_among_many_rows(region):
             return _DIFFERS
         is_loss = all(each.total for each in region.results)
         if not (self._is_function and is_loss):
@@ -261,10 +261,10 @@ class _Probe:
             return None
         return None if self._adds_up(region, both, apart) else _DIFFERS
 
-    def _same_in_a_crowd(self, region: Region) -> bool:
-        """Whether the last of many equal rows of equal tokens fares as it does alone.
+    def _same_among_many_rows(self, region: Region) -> bool:
+        """Whether the last of many equal rows of equal tokens gets the result that it gets alone.
 
-        They all go to one expert, and so find its capacity if it has one.
+        They all go to one expert, and so exceed its capacity if it has one.
         """
         alone = [
             torch.full_like(each, 1) if at in self._rowed.keys() - self._known else each

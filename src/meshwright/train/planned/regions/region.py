@@ -154,7 +154,7 @@ def _forward(
     if before and before != callee.random_state():
         raise _surprise(region, "drew random numbers, which it did not when it was captured")
     shares = (region.share(r, value, tensors, len(rows)) for r, value in zip(results, values))
-    return _each_alone(list(shares), tensors)
+    return _unaliased(list(shares), tensors)
 
 
 def _backward(
@@ -183,7 +183,7 @@ def _backward(
         torch.zeros_like(tensors[at]) if each is None else each.to_dense()
         for at, each in zip(wanted, found)
     ]
-    return _each_alone(dense, tensors)
+    return _unaliased(dense, tensors)
 
 
 def _seed(region: Region, key: int, rows: range) -> int | None:
@@ -191,8 +191,8 @@ def _seed(region: Region, key: int, rows: range) -> int | None:
     return mix(key, rows.start) if region.draws else None
 
 
-def _each_alone(results: list[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
-    """The program takes an op's results for new memory."""
+def _unaliased(results: list[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Copy the results that share memory, since a program takes each for a new tensor."""
     taken, alone = set(map(_torch.storage_id, inputs)), []
     for each in results:
         is_shared = _torch.storage_id(each) in taken
