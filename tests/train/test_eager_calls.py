@@ -68,6 +68,8 @@ LOSSES |= {
     "loop over rows": lambda m, s, y: sum(row.square().sum() for row in s) / len(s),
     "class means": lambda m, s, y: s.new_zeros(3, 3).index_add(0, y.clamp(min=0), s).square().sum(),
     "branch on a remainder": lambda m, s, y: s.mean() if len(s) % 2 else s.square().mean(),
+    "at least one": lambda m, s, y: s.square().sum() / max(1, len(y[(y == 0) | (y == 1)])),
+    "several": lambda m, s, y: s.mean() * (2 if len(y[(y == 0) | (y == 1)]) > 1 else 3),
     "even rows": lambda m, s, y: s.mean() if len(s) % 2 == 0 else s.square().mean(),
     "labels times len": lambda m, s, y: (s[:, 0] * (y.clamp(min=0) * len(y))).mean(),
     "ranks of labels": lambda m, s, y: (s[:, 0] * y.argsort(stable=True).argsort()).mean(),
@@ -85,6 +87,7 @@ NOT_JOINED = {
     *("left sorted", "sorted labels", "every other row", "reversed"),
     *("table of rows", "branch on a remainder", "even rows", "labels times len"),
     *("ranks of labels", "number of classes", "renumbered", "class sizes"),
+    *("at least one", "several"),
 }
 
 

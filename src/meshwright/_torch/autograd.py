@@ -100,6 +100,10 @@ def hook_once(leaf: torch.Tensor, hook: Callable[[torch.Tensor], torch.Tensor | 
         leaf.register_hook(torch.utils.hooks.unserializable_hook(hook))
 
 
+def count_hooks(tensor: torch.Tensor) -> int:
+    return len(tensor._backward_hooks or ())
+
+
 def mark_written(tensor: torch.Tensor) -> None:
     """`torch.autograd.graph.increment_version`, without the cost of its wrapper."""
     torch._C._increment_version((tensor,))

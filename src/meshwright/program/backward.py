@@ -19,6 +19,7 @@ from meshwright.comm.reshard.transfer import move
 from meshwright.comm.scalars import filled, scalar
 from meshwright.comm.trace import Label
 from meshwright.layout.sharding import Sharding
+from meshwright.program.intermediates import GradientWatch
 from meshwright.program.lower import Tensors, running
 from meshwright.program.replicas import align
 from meshwright.tensor.sharded import wrap
@@ -64,6 +65,7 @@ class ProgramRun:
     seed: int
     caller: Caller | None
     loss_only: bool
+    watch: GradientWatch | None = None
 
 
 def backward(ctx: Any, received: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -71,6 +73,8 @@ def backward(ctx: Any, received: Sequence[Tensor | None]) -> list[Tensor | None]
     call: ProgramRun = ctx.call
     caller, first_input = call.caller, call.executable.first_input
     assert caller is not None
+    if call.watch:
+        call.watch.has_run = True
     if ctx.versions != list(map(_torch.version, ctx.given)):
         raise RuntimeError(
             "A parameter, buffer or input was modified by an inplace operation between this "

@@ -16,6 +16,7 @@ from meshwright.graph.graph import Graph
 from meshwright.program.backward import Caller, ProgramRun, backward
 from meshwright.program.calls import Calls
 from meshwright.program.deferred import with_deferred_logits
+from meshwright.program.intermediates import GradientWatch, readers_of
 from meshwright.program.lower import Program, Tensors, lower, running
 from meshwright.program.replicas import align, repeated_axes
 from meshwright.program.rows import Rows, chunks_on, counts_of
@@ -50,6 +51,7 @@ class Executable:
         self.differentiable, self.mesh = differentiable, task.mesh
         self._task, self._rank = task, rank
         self.program = lower(task, schedule, rank)
+        self.readers = readers_of(graph, differentiable)
         self.is_random = any(node.stream for node in graph.nodes)
         given = [*graph.parameters.values(), *graph.buffers.values(), *graph.inputs]
         position = {value: index for index, value in enumerate(given)}
@@ -130,6 +132,8 @@ def run(
     """The outputs. With `loss_only`, backward is promised to be `loss.backward()` on all ranks."""
     call = ProgramRun(executable, counts, seed, caller, loss_only)
     outputs = list(_Program.apply(call, *state, *inputs))  # type: ignore[no-untyped-call]
+    if executable.readers and outputs[next(iter(executable.readers))].requires_grad:
+        call.watch = GradientWatch(executable.readers, outputs)
     if caller and executable.is_random:
         take_seed()
     if caller and (node := next(filter(None, (each.grad_fn for each in outputs)), None)):

@@ -54,8 +54,8 @@ class MicroProgram:
         for each, piece in self.cut.pieces.items():
             if each.chunk % len(self.cut.stages) == stage and piece.steps:
                 arriving = {slot for slot in gathered if piece.given.get(slot, each) is None}
-                given, steps = [*piece.given], piece.steps
-                self._sources[each] = lower_pass(self._own, given, steps, rank, arriving, load)
+                slots, steps = [*piece.given], piece.steps
+                self._sources[each] = lower_pass(self._own, slots, steps, rank, arriving, load)
                 self.terms.update(
                     (self.positions[step.to], step.slot.sharding)
                     for step in steps

@@ -13,6 +13,7 @@ from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from operator import is_not
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +36,7 @@ from meshwright.train.eager.watch.review import review
 from meshwright.train.eager.watch.rows import OneRow, Other, RowDim
 from meshwright.train.eager.watch.watch import Watch
 from meshwright.train.inputs.call import ModelCall
+from meshwright.train.inputs.returned_sizes import possible_sizes, with_own_rows
 from meshwright.train.inputs.roles import LOCAL, SHARED
 from meshwright.train.inputs.share import Share
 
@@ -78,6 +80,10 @@ class GlobalBatch:
         self._leftovers = Leftovers(engine.model)
         self._rowless: dict[Hashable, set[tuple[Hashable, ...]]] = {}
         """By the kind of call, the outputs that were seen not to have its rows."""
+        self._own_numbers: dict[Hashable, dict[int, Any]] = {}
+        """The numbers that came out on this rank's rows, until the whole batch has been run."""
+        self._no_sizes: dict[Hashable, set[int]] = {}
+        """The places of those that were the same there."""
         self.can_pad = True
         """Whether a program could run the padded batch, which is what such a call then means."""
         self.activation_bytes = 0
@@ -137,7 +143,17 @@ class GlobalBatch:
             return tensor
 
         tensors, structure = flatten(result.output)
-        return result._replace(output=structure.build(list(map(own, structure.paths, tensors))))
+        parts = list(map(own, structure.paths, tensors))
+        only_rows = bool(parts) and all(map(is_not, parts, tensors))
+        sizes = possible_sizes(structure, rows, only_rows)
+        if (earlier := self._own_numbers.pop(call.kind, None)) is not None:
+            same = {at for at, number in structure.numbers.items() if earlier.get(at) == number}
+            self._no_sizes[call.kind] = same if share.rows != rows else set()
+        sizes = [at for at in sizes if at not in self._no_sizes.get(call.kind, ())]
+        structure = with_own_rows(
+            structure, sizes, [n or 0 for n in call.counts], engine.data_index
+        )
+        return result._replace(output=structure.build(parts))
 
     def _run(
         self,
@@ -221,7 +237,7 @@ class GlobalBatch:
         lengths = {t.shape[d] for t, d in zip(share.tensors, share.roles) if isinstance(d, int)}
         tensors, structure = flatten(output)
         found = {path for path, t in zip(structure.paths, tensors) if lengths.isdisjoint(t.shape)}
-        self._rowless[call.kind] = found
+        self._rowless[call.kind], self._own_numbers[call.kind] = found, structure.numbers
 
     def _sites_for(self, key: Hashable) -> Sites:
         sites = self._sites.setdefault(key, Sites())

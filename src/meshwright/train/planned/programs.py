@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.comm import job
 from meshwright.comm.consensus import meet, on_every_rank
 from meshwright.comm.scalars import Scalar
 from meshwright.graph.graph import CaptureError, Graph
@@ -26,6 +27,7 @@ from meshwright.train.config.context import ParallelContext
 from meshwright.train.inputs.batch import Batch, global_batch, rows_first
 from meshwright.train.inputs.call import ModelCall
 from meshwright.train.inputs.padding import Padding
+from meshwright.train.inputs.returned_sizes import with_own_rows
 from meshwright.train.planned.capture_config import CaptureConfig
 from meshwright.train.planned.pipeline import PreparedStep
 from meshwright.train.planned.program import Family, RangeProgram, require_alike
@@ -168,6 +170,10 @@ class Programs:
         if trim := self._trim(program, batch, "forward"):
             outputs = list(map(trim, graph.outputs, outputs))
             structure = program.traces.main.structure(trim.own)
+        elif structure.numbers and batch.row_inputs:
+            counts = batch.counts[batch.row_inputs[0]] or ()
+            sizes = program.traces.returned_sizes(batch.point, structure)
+            structure = with_own_rows(structure, sizes, counts, job.rank())
         if call.windows:
             bound.graph = bound.graph or program.traces.main.graph(bound.sizes)
             outputs = trimmed(bound.graph, outputs, call.windows)

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from meshwright import _torch
 from meshwright.graph.capture.capture import Capture, InputSpec
 from meshwright.graph.capture.guards import Autocast
+from meshwright.graph.follow import follow
+from meshwright.graph.graph import CaptureError
 from meshwright.graph.ranges.range import Point, Range
 from meshwright.graph.ranges.sizes import OutOfRange, Sizes
 from meshwright.graph.structure import Structure
+from meshwright.train.inputs.returned_sizes import possible_sizes
 from meshwright.train.planned.capture_config import CaptureConfig
 
 Tangents = frozenset[int] | None  # the outputs that backward starts from, if not the usual ones
@@ -80,6 +85,7 @@ class Traces:
     """Without one, every capture is for one point."""
     autocast: Autocast = field(default_factory=Autocast.now)
     _ranges: list[tuple[Tangents, Range]] = field(default_factory=list)
+    _returned_sizes: set[int] | None = None
 
     @property
     def main(self) -> Range:
@@ -95,14 +101,7 @@ class Traces:
     def trace(self, point: Point, tangents: Tangents = None) -> tuple[Range, Sizes]:
         """Capture at this point, with symbols if other points are known and the model allows."""
         specs = [spec._replace(shape=shape) for spec, shape in zip(self.specs, point.shapes)]
-
-        def capture(
-            specs: Sequence[InputSpec], numbers: Sequence[Any], symbols: _torch.Symbols | None
-        ) -> Capture:
-            given = self.structure.with_numbers(numbers), specs, tangents, self.grad_enabled
-            with self.autocast.restored():
-                return self.config.capture(*given, use_loss_fn=self.use_loss_fn, symbols=symbols)
-
+        capture = partial(self._capture, tangents)
         plain = capture(specs, point.numbers, None)
         found, history = Range.exact(plain, point), self.history
         while history and not plain.side_effect and (others := history.others(point)):
@@ -115,6 +114,37 @@ class Traces:
         self._ranges.append((tangents, found))
         del self._ranges[1:-_MOST_RANGES]
         return found, found.example
+
+    def returned_sizes(self, point: Point, returned: Structure) -> set[int]:
+        """The places of the numbers in the output that count its rows.
+
+        Where one might, a capture with twice the rows decides.
+        """
+        if self._returned_sizes is None:
+            graph, rows = self.main.capture.graph, point.shapes[self.row_inputs[0]][0]
+            trail = follow(graph, {graph.inputs[at]: 0 for at in self.row_inputs})
+            own = (graph.outputs.get(key) for key in range(len(returned.paths)))
+            only_rows = bool(returned.paths) and all(value in trail.places for value in own)
+            places, doubled = possible_sizes(returned, rows, only_rows), {}
+            if places:
+                shapes = with_rows(point, self.row_inputs, 2 * rows).shapes
+                specs = [spec._replace(shape=shape) for spec, shape in zip(self.specs, shapes)]
+                with suppress(CaptureError, RuntimeError, ValueError):  # it is made for these rows
+                    doubled = self._capture((), specs, point.numbers, None).structure.numbers
+            numbers = returned.numbers
+            self._returned_sizes = {at for at in places if doubled.get(at) == 2 * numbers[at]}
+        return self._returned_sizes
+
+    def _capture(
+        self,
+        tangents: Collection[int] | None,
+        specs: Sequence[InputSpec],
+        numbers: Sequence[Any],
+        symbols: _torch.Symbols | None,
+    ) -> Capture:
+        given = self.structure.with_numbers(numbers), specs, tangents, self.grad_enabled
+        with self.autocast.restored():
+            return self.config.capture(*given, use_loss_fn=self.use_loss_fn, symbols=symbols)
 
     def obtain(self, point: Point, may_trace: bool) -> tuple[Range, Sizes]:
         if found := self.find(point):

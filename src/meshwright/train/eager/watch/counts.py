@@ -7,12 +7,14 @@ keep their class through arithmetic, so that a sum that is divided by one can be
 from __future__ import annotations
 
 import builtins
+import dis
+import math
 import operator
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 from torch import Tensor
@@ -142,20 +144,34 @@ def _branched(number: Derived, code: CodeType) -> None:
         number.escapes.complain("the model branches on a count over the rows")
 
 
+def _is_a_branch(
+    number: Any, function: Callable[..., bool], other: float, frame: FrameType
+) -> bool:
+    """Whether one device might get another answer to this comparison, and act on it.
+
+    Sizes are checked against each other, and code asks whether there are any rows to skip work.
+    """
+    if isinstance(number, Remainder) or isinstance(other, Derived):
+        return isinstance(number, Remainder)
+    if function in (operator.eq, operator.ne):
+        return abs(other) > 1 and other in frame.f_code.co_consts
+    # With `max(1, count)` the count itself is lost, even where it is zero.
+    is_operator = frame.f_code.co_code[frame.f_lasti] == dis.opmap["COMPARE_OP"]
+    flips = function(_plain(number), other) != function(math.inf, other)
+    return abs(other) > 1 or (
+        flips and isinstance(number, Count) and not (is_operator and other < 1)
+    )
+
+
 def _comparison(function: Callable[[Any, Any], bool]) -> Callable[..., Any]:
     def method(self: Any, other: Any) -> Any:
         if not isinstance(other, int | float):
             return NotImplemented
-        result, code = function(_plain(self), _plain(other)), sys._getframe(1).f_code
-        # Code asks whether there are any rows, or only one, to skip work. Sizes are checked
-        # against each other, and libraries work in chunks. Anything else may be a branch
-        # that one device takes differently.
-        asks = function not in (operator.eq, operator.ne) or other in code.co_consts
-        asks = asks and not isinstance(other, Derived) and abs(other) > 1
-        if asks or isinstance(self, Remainder):
+        result, frame = function(_plain(self), _plain(other)), sys._getframe(1)
+        if _is_a_branch(self, function, other, frame):
             total = getattr(self, "total", None)
             if total is None or function(total, other) != result:
-                _branched(self, code)
+                _branched(self, frame.f_code)
         return result
 
     return method

@@ -11,7 +11,7 @@ from meshwright._torch import pytree, storage_id
 from meshwright.graph.structure import flatten
 from meshwright.train.eager.engine import Engine
 from meshwright.train.eager.watch import backward
-from meshwright.train.eager.watch.counts import Derived
+from meshwright.train.eager.watch.counts import Count, Derived
 from meshwright.train.eager.watch.rows import PartialOverRows, RowDim, is_local
 from meshwright.train.eager.watch.watch import Watch
 
@@ -33,7 +33,10 @@ def review(watch: Watch, engine: Engine, output: Any, loss: Tensor | None, has_g
             sites.outputs[path] = tag.op
         elif isinstance(tag, PartialOverRows) and not tensor.ndim:
             escapes.complain("an output is reduced over the rows in a way that cannot be joined")
-    if any(isinstance(each, Derived) for each in pytree.tree_leaves(output)):
+    # A count beside nothing but rows is their size, and so rightly this rank's.
+    only_rows = bool(tensors) and all(isinstance(tags.get(each), RowDim) for each in tensors)
+    numbers = (each for each in pytree.tree_leaves(output) if isinstance(each, Derived))
+    if not all(only_rows and isinstance(each, Count) and each.total for each in numbers):
         _number_in_output(watch, has_graph)
     ends = [each for each in (*tensors, loss) if each is not None and each.requires_grad]
     if any(map(tags.get, ends)):
