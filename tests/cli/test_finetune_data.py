@@ -207,7 +207,7 @@ def test_a_mistake_gets_one_line(finetune, files, tmp_path, arguments, message):
 
 def test_the_config_may_name_the_default_mode(finetune, files, tmp_path, monkeypatch):
     def refuse(kind, context, **arguments):
-        raise ValueError(f"given {arguments.get('parallel_mode')}")
+        raise ValueError(f"given {context.parallel_mode if context._names_mode else None}")
 
     monkeypatch.setattr(mw, "parallelize_trainer", refuse)
     for text, mode in (("Parallel-Mode: auto_parallel", "auto_parallel"), ("compile: false", None)):

@@ -23,10 +23,9 @@ from meshwright.cli.models import blaming_config, find_model
 from meshwright.cli.plan_report import Found
 from meshwright.cli.workload import Workload, with_images, with_priced_encoder, workload_of
 from meshwright.mesh.cluster.cluster import parse_or_load
-from meshwright.mesh.cluster.files import read_config
 from meshwright.mesh.cluster.units import parse_seconds
 from meshwright.train.config import modes
-from meshwright.train.config.context import is_verbatim, load_context, spelled
+from meshwright.train.config.context import is_verbatim, load_context, read_options, spelled
 
 _SECONDS_BETWEEN_LINES = 5.0
 
@@ -134,7 +133,7 @@ def context_for(
     config: Path | None, flags: Mapping[str, str | None], cluster: mw.Cluster
 ) -> mw.ParallelContext:
     """The flags override the file, and the file the command's own defaults."""
-    in_file = {spelled(key): v for key, v in read_config(config).items()} if config else {}
+    in_file = read_options(config) if config else {}
     options = {name: _value(name, text) for name, text in flags.items() if text is not None}
     given = in_file | options
     is_planned = spelled(given.get("parallel_mode", "auto_parallel")) in modes.PLANNED

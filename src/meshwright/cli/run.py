@@ -28,10 +28,9 @@ def run(
     import meshwright as mw
     from meshwright.cli.ranks import count_ranks
     from meshwright.integrations.script import run_script
-    from meshwright.train.config.context import names_mode
 
     context = mw.ParallelContext.load(config) if config else mw.ParallelContext()
-    task = str(script), arguments or [], context, names_mode(config), as_json
+    task = str(script), arguments or [], context, as_json
     ranks = count_ranks(nproc)
     try:
         if ranks == mw.world_size():

@@ -29,9 +29,7 @@ class ScriptFailed(Exception):
         self.status = status
 
 
-def run_script(
-    path: str, arguments: list[str], context: ParallelContext, names_mode: bool, quiet: bool
-) -> list[str]:
+def run_script(path: str, arguments: list[str], context: ParallelContext, quiet: bool) -> list[str]:
     """Run it as `python` would. Returns the names of its trainers' classes.
 
     With `quiet`, what it prints goes to standard error.

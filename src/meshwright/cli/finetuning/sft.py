@@ -26,7 +26,6 @@ from meshwright.cli.finetuning.sft_progress import Progress, last_checkpoint
 from meshwright.cli.finetuning.sft_setup import SftRun, build, tokenizer_of
 from meshwright.comm.objects import all_gather_object
 from meshwright.integrations.script import describe_job_to_accelerate
-from meshwright.train.config.context import names_mode
 
 _WARMUP = 0.05
 
@@ -71,9 +70,6 @@ def _train(run: SftRun, console: Console) -> Result:
     request, saver, ranks = run.request, run.saver, mw.world_size()
     with tempfile.TemporaryDirectory(prefix="meshwright-") as scratch:
         model, arguments = build(run)
-        # Unless it is named, TRL's trainers run in data_parallel mode.
-        if request.mode or names_mode(request.config):
-            arguments["parallel_mode"] = run.context.parallel_mode
         kind = mw.parallelize_trainer(Trainer, run.context, **arguments)
         trainer = _trainer(kind, run, model, saver.folder if saver else Path(scratch))
         console.print(_heading(run, trainer), soft_wrap=True)

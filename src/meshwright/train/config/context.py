@@ -348,11 +348,6 @@ def is_verbatim(name: str) -> bool:
     return name.endswith("_file") or name in _PARSED_FROM_TEXT
 
 
-def names_mode(path: str | os.PathLike[str] | None) -> bool:
-    """Whether a context file chooses the mode, which a context cannot tell of the default one."""
-    return path is not None and "parallel_mode" in map(spelled, read_config(path))
-
-
 def spelled(word: object) -> str:
     """The word as an option or a value is written in Python: `Data-Parallel` is `data_parallel`."""
     return str(word).strip().lower().replace("-", "_").replace(" ", "_")
