@@ -503,6 +503,23 @@ def test_equal_modules_without_weights_share_a_program():
     assert len({flatten(nn.CrossEntropyLoss(ignore_index=0))[1].outline for _ in range(2)}) == 1
 
 
+@pytest.mark.parametrize("base", [list, tuple, str])
+def test_a_subclass_is_known_by_its_value_and_its_attributes(base):
+    class Tagged(base):
+        pass
+
+    def tagged(value, tag):
+        made = Tagged(value)
+        made.tag = tag
+        return made
+
+    items = [tagged("a", "x"), tagged("a", "y"), tagged("b", "x"), Tagged(""), base("")]
+    assert len({flatten(each)[1].outline for each in [*items, tagged("a", "x")]}) == len(items)
+    other = torch.ones(1)
+    built = flatten(tagged("a", torch.zeros(1)))[1].build([other])
+    assert type(built) is Tagged and built == base("a") and built.tag is other
+
+
 def statement(text, file="body.py"):
     """A body that runs one statement."""
     scope = {}

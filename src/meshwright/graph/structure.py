@@ -15,12 +15,15 @@ import torch
 
 MAX_DEPTH = 32
 
+_ABSENT = object()
 _Build = Callable[[Sequence[torch.Tensor]], Any]
 # These have attributes, but are referred to rather than taken apart.
 _OPAQUE = (type, enum.Enum, types.FunctionType, types.MethodType, types.ModuleType, torch.nn.Module)
 # Two of these can print alike and still compute different things.
 _AMBIGUOUS = (type, types.MethodType, torch.nn.Module, partial, deque)
 _PRINTED_IN_FULL = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)
+# A subclass of these has a value besides its attributes.
+_VALUES = (str, bytes, int, float, complex, set, frozenset)
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -98,9 +101,9 @@ def flatten(root: Any) -> tuple[list[torch.Tensor], Structure]:
             signature.append((path, repr(item)))
             return lambda given: getattr(given, "numbers", {}).get(start, item)
         entries, attributes = _parts(item)
+        if isinstance(item, _AMBIGUOUS):
+            local_keys.append(_local_key(item))
         if not (entries or attributes) or id(item) in open_objects:
-            if isinstance(item, _AMBIGUOUS):
-                local_keys.append(_local_key(item))
             signature.append((path, _leaf_signature(item)))
             return lambda given: item
         if len(path) >= MAX_DEPTH:
@@ -109,12 +112,13 @@ def flatten(root: Any) -> tuple[list[torch.Tensor], Structure]:
                 f"{'.'.join(map(str, path[:6]))}...; pass and return its tensors directly."
             )
         open_objects.add(id(item))
-        signature.append((path, type(item).__qualname__))
+        is_value = isinstance(item, _VALUES)
+        signature.append((path, _leaf_signature(item) if is_value else type(item).__qualname__))
         found = len(tensors)
         by_key = {key: visit(part, (*path, key)) for key, part in entries.items()}
         by_name = {
             # A model output holds each field twice: as an entry and as an attribute.
-            name: by_key[name] if entries.get(name, item) is part else visit(part, (*path, name))
+            name: by_key[name] if entries.get(name, _ABSENT) is part else visit(part, (*path, name))
             for name, part in attributes.items()
         }
         open_objects.remove(id(item))
@@ -135,7 +139,7 @@ def flatten(root: Any) -> tuple[list[torch.Tensor], Structure]:
 
 
 def _parts(item: Any) -> tuple[dict[Any, Any], dict[str, Any]]:
-    if isinstance(item, (tuple, list)):
+    if type(item) in (tuple, list):
         return dict(enumerate(item)), {}
     if isinstance(item, _OPAQUE):
         return {}, {}
@@ -144,12 +148,19 @@ def _parts(item: Any) -> tuple[dict[Any, Any], dict[str, Any]]:
         slots = [n for n, s in vars(owner).items() if isinstance(s, types.MemberDescriptorType)]
         if "__slots__" in vars(owner):
             attributes.update((name, getattr(item, name)) for name in slots if hasattr(item, name))
+    if isinstance(item, (tuple, list)):
+        return dict(enumerate(item)), attributes
     return dict(item) if isinstance(item, dict) else {}, attributes
 
 
 def _leaf_signature(item: Any) -> Hashable:
     if hasattr(item, "tobytes"):  # the repr of a NumPy array leaves elements out
         return repr(item), item.tobytes()
+    if type(item) not in _PRINTED_IN_FULL and isinstance(item, (*_VALUES, tuple, list)):
+        # A subclass may print as its base does, or leave its value out.
+        base = next(each for each in (*_VALUES, tuple, list) if isinstance(item, each))
+        if base is not type(item):
+            return f"{type(item).__qualname__}({base.__repr__(item)})"
     return repr(item)
 
 
@@ -194,6 +205,8 @@ def _local_key(item: Any, outer: tuple[int, ...] = ()) -> Hashable:
 def _builder(item: Any, by_key: dict[Any, _Build], by_name: dict[str, _Build]) -> _Build:
     kind = type(item)
     if isinstance(item, (tuple, list)):
+        if by_name:
+            return partial(_sequence_with_attributes, kind, by_key, by_name)
         make = getattr(kind, "_make", kind)
         return lambda given: make([build(given) for build in by_key.values()])
     # The template keeps none of the first object's tensors alive.
@@ -215,6 +228,20 @@ def _builder(item: Any, by_key: dict[Any, _Build], by_name: dict[str, _Build]) -
         return result
 
     return rebuild
+
+
+def _sequence_with_attributes(
+    kind: Any, by_key: dict[Any, _Build], by_name: dict[str, _Build], given: Sequence[torch.Tensor]
+) -> Any:
+    """Its constructor is passed over, since that may take other arguments than the entries."""
+    entries = [build(given) for build in by_key.values()]
+    if issubclass(kind, tuple):
+        result: Any = tuple.__new__(kind, entries)
+    else:
+        result = list.__new__(kind)
+        list.extend(result, entries)
+    _fill(result, {}, {name: build(given) for name, build in by_name.items()})
+    return result
 
 
 def _fill(target: Any, entries: dict[Any, Any], attributes: dict[str, Any]) -> None:
