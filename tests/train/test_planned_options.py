@@ -1,5 +1,7 @@
 """What each option does in semi-auto and auto mode: to values, to collectives or to memory."""
 
+import json
+
 import pytest
 import torch
 
@@ -120,6 +122,20 @@ def test_a_repeated_loss_can_count_once_per_rank():
     model, _ = traced(MLP, 2, loss_repeated_mean=False)
     expected = one_device(MLP.build(), MLP.batch(8))[1]
     torch.testing.assert_close(gradients_of(model), {k: 2 * v for k, v in expected.items()})
+
+
+def test_plan_heeds_dataset_strategy_and_writes_the_groups(tmp_path):
+    def plan(**options):
+        mesh = mw.Mesh((2, 2), ("dp", "tp"))
+        return mw.plan(MLP.build(), batch, slow_devices(4), mesh=mesh, **SEMI | options)
+
+    batch, path = MLP.batch(8), tmp_path / "groups.json"
+    pieces = [(2,) + (1,) * (each.ndim - 1) for each in batch.values()]
+    found = plan(dataset_strategy=pieces, group_ckpt_save_file=path)
+    assert found.step_seconds == plan(full_batch=True).step_seconds
+    assert {"name": "dp", "ranks": [1, 3]} in json.loads(path.read_text())["groups"]
+    with pytest.raises(ValueError, match="one entry for each"):
+        plan(dataset_strategy=pieces * 2)
 
 
 def test_dataset_strategy_splits_any_dim():

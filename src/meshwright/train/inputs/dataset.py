@@ -23,25 +23,7 @@ class Pieces:
     """Pieces go to ranks in row-major order. With fewer pieces, consecutive ranks share one."""
 
     def __init__(self, strategy: Sequence[Sequence[int]], example: Any) -> None:
-        # In the example's own order, which is what the entries follow.
-        arguments = ((), dict(example)) if isinstance(example, Mapping) else (example, {})
-        tensors, structure = flatten(((example,), {}) if torch.is_tensor(example) else arguments)
-        if len(strategy) != len(tensors):
-            raise ValueError(
-                f"dataset_strategy has {len(strategy)} entries, but the example has "
-                f"{len(tensors)} tensors; give one entry for each, in order"
-            )
-        ranks = job.world_size()
-        self._layouts: dict[Path, Layout] = {}
-        for path, tensor, counts in zip(structure.paths, tensors, strategy):
-            if len(counts) != tensor.ndim or ranks % math.prod(counts):
-                raise ValueError(
-                    f"dataset_strategy's entry {tuple(counts)} for input {path[-1]!r} must have "
-                    f"{tensor.ndim} counts, one per dim, whose product divides the {ranks} ranks"
-                )
-            names = [f"dim{dim}" for dim in range(len(counts))]
-            mesh = Mesh((*counts, ranks // math.prod(counts)), (*names, "same"))
-            self._layouts[path] = mesh.layout(*names)
+        self._layouts = piece_layouts(strategy, example, job.world_size())
         first = next(iter(self._layouts.values())).mesh
         self.data_shard = first.coordinate(job.rank())[0], first.shape[0]
 
@@ -61,3 +43,28 @@ class Pieces:
                 start, stop = (split.intervals(at) or [(0, 0)])[0]
                 windows.append(Window(index, dim, start, stop - start))
         return structure.build(wholes), windows
+
+
+def piece_layouts(
+    strategy: Sequence[Sequence[int]], example: Any, ranks: int
+) -> dict[Path, Layout]:
+    """Who passes which piece of each input. Raises if the strategy does not fit."""
+    # In the example's own order, which is what the entries follow.
+    arguments = ((), dict(example)) if isinstance(example, Mapping) else (example, {})
+    tensors, structure = flatten(((example,), {}) if torch.is_tensor(example) else arguments)
+    if len(strategy) != len(tensors):
+        raise ValueError(
+            f"dataset_strategy has {len(strategy)} entries, but the example has "
+            f"{len(tensors)} tensors; give one entry for each, in order"
+        )
+    layouts: dict[Path, Layout] = {}
+    for path, tensor, counts in zip(structure.paths, tensors, strategy):
+        if len(counts) != tensor.ndim or ranks % math.prod(counts):
+            raise ValueError(
+                f"dataset_strategy's entry {tuple(counts)} for input {path[-1]!r} must have "
+                f"{tensor.ndim} counts, one per dim, whose product divides the {ranks} ranks"
+            )
+        names = [f"dim{dim}" for dim in range(len(counts))]
+        mesh = Mesh((*counts, ranks // math.prod(counts)), (*names, "same"))
+        layouts[path] = mesh.layout(*names)
+    return layouts

@@ -33,6 +33,8 @@ from meshwright.search.schedule.pipeline_order import stage_mesh
 from meshwright.train.config.context import ParallelContext, resolve_context, warn_of_idle_options
 from meshwright.train.config.keywords import ContextOptions
 from meshwright.train.eager.buckets import plan_buckets
+from meshwright.train.groups import write_groups
+from meshwright.train.inputs.dataset import piece_layouts
 from meshwright.train.loss import LossFn
 from meshwright.train.planned.cache import cached
 from meshwright.train.planned.capture_config import (
@@ -121,6 +123,9 @@ def plan(
             f"device_num={context.device_num}, but the cluster has {cluster.size} devices"
         )
     mesh, layouts, context = for_stages(mesh, layouts, context, cluster.size)
+    in_pieces = isinstance(context.dataset_strategy, tuple)
+    if isinstance(context.dataset_strategy, tuple):
+        piece_layouts(context.dataset_strategy, example, cluster.size)
     tensors, structure = flatten(as_arguments(example))
     specs = [InputSpec.of(tensor) for tensor in tensors]
     matched = Layouts.match(model, [path[-1] for path in structure.paths], layouts)
@@ -134,7 +139,7 @@ def plan(
         regions=regions_for(context, bool(mesh or layouts), _LARGEST_REGION),
     )
     graph = config.capture(structure, specs).graph
-    if loop := _long_loop(graph, context):
+    if not in_pieces and (loop := _long_loop(graph, context)):
         warnings.warn(
             f"{loop} loops in Python over too many steps for a program, so `parallelize` runs "
             "the model's own code on each rank's rows. The plan is for that, unless degrees or a "
@@ -145,13 +150,19 @@ def plan(
             stages = context.pipeline_stages
             if stages in (1, "auto"):
                 context = context.replace(pipeline_stages=1, degrees={"dp": cluster.size})
-    rows = None if context.full_batch else next((s.shape[0] for s in specs if s.shape), None)
+    # Pieces are gathered before a step, so every rank starts with the whole batch.
+    is_whole = context.full_batch or in_pieces
+    rows = None if is_whole else next((s.shape[0] for s in specs if s.shape), None)
     row_inputs = [index for index, spec in enumerate(specs) if spec.shape[:1] == (rows,)]
 
     def tasks_for(graph: Graph, stages: int) -> list[Task]:
         return tasks(config, graph, row_inputs, context, cluster, mesh, stages)
 
-    return find_plan(MicroBatches(config, structure, specs, graph), tasks_for, context, cluster)
+    found = find_plan(MicroBatches(config, structure, specs, graph), tasks_for, context, cluster)
+    if path := context.group_ckpt_save_file:
+        world = range(cluster.size)
+        write_groups(path, world, (group for rank in world for group in groups_of(found, rank)))
+    return found
 
 
 def _long_loop(graph: Graph, context: ParallelContext) -> str | None:
