@@ -115,18 +115,19 @@ class RangeProgram:
 
 def require_alike(traced: tuple[Range, Sizes]) -> None:
     """Raise on every rank unless all have captured the same."""
-    heard = all_gather_object((digest(traced), traced[0].capture.side_effect))
-    for rank, (theirs, _) in enumerate(heard):
-        if theirs == heard[0][0]:
+    digests, effects = zip(*all_gather_object((digest(traced), traced[0].capture.side_effect)))
+    for rank, theirs in enumerate(digests):
+        if theirs == digests[0]:
             continue
-        if all(side_effect for _, side_effect in heard):  # such as NumPy's random numbers
-            raise CaptureError.because(str(heard[0][1]))
+        # Ranks may draw other numbers from NumPy, or only one may log or fill a cache.
+        if all(effects) or all(each[:-1] == digests[0][:-1] for each in digests):
+            raise CaptureError.because(next(filter(None, effects)))
         raise ValueError(GRAPHS_DIFFER.format(rank=rank))
 
 
-def digest(traced: tuple[Range, Sizes]) -> object:
-    """What ranks compare of their captures."""
+def digest(traced: tuple[Range, Sizes]) -> tuple[object, ...]:
+    """What ranks compare of their captures. The last part tells whether a program may serve."""
     found, captured = traced[0], traced[0].capture
     constants = [checksum(tensor) for tensor in captured.graph.constants.values()]
     symbols = repr((found.entries, found.conditions))
-    return captured.graph.fingerprint(), constants, captured.side_effect is None, symbols
+    return captured.graph.fingerprint(), constants, symbols, captured.side_effect is None
