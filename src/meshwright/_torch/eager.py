@@ -1,7 +1,7 @@
 """Function modes, activation checkpoints, gradient hooks and DDP, as eager calls need them."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import FrameType
@@ -46,6 +46,33 @@ def checkpoint_at(frame: FrameType) -> tuple[Any, str] | None:
         holder = steps and steps.gi_frame and steps.gi_frame.f_locals.get("new_frame")
         return (holder, "recompute_fn") if holder else None
     return None
+
+
+def saves_to_checkpoint() -> bool:
+    """Whether what autograd saves now goes to a non-reentrant activation checkpoint."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == checkpoint.__name__
+
+
+def hidden_from_checkpoints(run: Callable[[], Any]) -> Any:
+    """Call `run`, in which autograd saves tensors as it would without the checkpoints around."""
+    autograd, lifted = torch._C._autograd, []
+    try:
+        while saves_to_checkpoint():
+            lifted.append(autograd._top_saved_tensors_default_hooks(True))
+            autograd._pop_saved_tensors_default_hooks()
+        return run()
+    finally:
+        for hooks in reversed(lifted):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def checkpoints_around(frame: FrameType | None) -> Iterator[tuple[Any, str]]:
+    """The activation checkpoints that see what this frame saves."""
+    while frame is not None and frame.f_code is not hidden_from_checkpoints.__code__:
+        if found := checkpoint_at(frame):
+            yield found
+        frame = frame.f_back
 
 
 class HeldHooks(OrderedDict[int, Any]):

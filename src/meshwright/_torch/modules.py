@@ -1,6 +1,8 @@
 """The insides of `nn.Module`."""
 
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from operator import itemgetter
 from typing import Any
 
@@ -81,6 +83,45 @@ def has_call_hooks(module: torch.nn.Module, ignored: type) -> bool:
     """Whether a hook, other than an `ignored` one, sees the module's output or its gradient."""
     tables = [*(getattr(module, name) for name in CALL_HOOK_TABLES[1:]), *global_hook_tables()[1:]]
     return any(not isinstance(hook, ignored) for table in tables for hook in table.values())
+
+
+def after_pre_hooks(
+    module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Run the module's own pre-hooks as a call would. Returns the arguments that they leave."""
+    for key, hook in list(module._forward_pre_hooks.items()):
+        if key in module._forward_pre_hooks_with_kwargs:
+            args, kwargs = hook(module, args, kwargs) or (args, kwargs)
+        elif (result := hook(module, args)) is not None:
+            args = result if isinstance(result, tuple) else (result,)
+    return args, kwargs
+
+
+def has_output_hooks(module: torch.nn.Module, but: Collection[int]) -> bool:
+    """Whether the module has a hook on its output or its gradient, besides those of these ids."""
+    return any(key not in but for name in CALL_HOOK_TABLES[1:] for key in vars(module)[name])
+
+
+@contextmanager
+def lending_output_hooks(
+    owner: torch.nn.Module, other: torch.nn.Module, but: Collection[int]
+) -> Iterator[None]:
+    """Inside, `other` has the hooks on `owner`'s output and gradient, and `owner` has not."""
+    with ExitStack() as undo:
+        for name in HOOK_TABLES:
+            own, theirs = vars(owner)[name], vars(other)[name]
+            if not name.startswith("_forward_pre"):
+                lent = {key: hook for key, hook in own.items() if key not in but}
+                theirs.update(lent)
+                for key in lent:
+                    undo.callback(theirs.pop, key, None)
+                # Handles refer to the table itself, so it is set aside and not emptied.
+                vars(owner)[name] = OrderedDict({key: own[key] for key in but if key in own})
+                undo.callback(vars(owner).update, {name: own})
+        if other._is_full_backward_hook is None:
+            other._is_full_backward_hook = owner._is_full_backward_hook
+            undo.callback(setattr, other, "_is_full_backward_hook", None)
+        yield
 
 
 def backward_hooks_of(module: torch.nn.Module) -> list[Any]:

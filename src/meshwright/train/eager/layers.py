@@ -1,7 +1,6 @@
 """Recomputing and compiling a model layer by layer, in eager calls."""
 
 import sys
-import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -16,7 +15,7 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
-from meshwright._torch import checkpoint_at, tensor_tables
+from meshwright._torch import checkpoints_around, tensor_tables
 from meshwright.graph.capture.snapshot import Snapshot
 from meshwright.graph.layers import layers
 from meshwright.train.config.context import ParallelContext
@@ -108,7 +107,7 @@ def _recomputed(
 
 def inside_checkpoint() -> bool:
     """Whether the calling code runs inside an activation checkpoint."""
-    return any(checkpoint_at(frame) for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(checkpoints_around(sys._getframe()))
 
 
 def _contexts(layer: nn.Module | None, policy: str) -> Contexts:
