@@ -60,6 +60,97 @@ def test_so_does_a_private_one_and_the_options_cannot_be_set():
     mw.simulate(run, 1)
 
 
+def test_names_that_the_result_also_has_reach_the_model():
+    def run():
+        plain = Scaled()
+        plain.step, plain.plan, plain.loss_fn = 0, "warm-up", torch.mean
+        model = data_parallel(plain)
+        assert model.loss_fn is torch.mean
+        model.step, model.plan, model.loss_fn, model.training = 5, "decay", torch.sum, False
+        assert (plain.step, plain.plan, plain.loss_fn) == (5, "decay", torch.sum)
+        assert model.plan is None and not plain.training
+        model.step(ROWS)
+        model.data_shard = 1
+
+    with pytest.warns(UserWarning, match=r"\.py:\d+.*model\.module\.") as caught:
+        mw.simulate(run, 1)
+    assert len(caught) == 3
+
+
+@pytest.mark.parametrize("options", [{"parallel_mode": "data_parallel"}, {"pipeline_stages": 2}])
+def test_step_runs_the_hooks_of_the_result(options):
+    def hooked(model):
+        return [
+            model.register_forward_pre_hook(lambda _, args: args[0] + 1),
+            model.register_forward_hook(lambda _, args, loss: 3 * loss),
+        ]
+
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(4, 4), Scaled())
+
+    def run():
+        rows = ROWS.chunk(2)[mw.rank()]
+        model = mw.parallelize(build(), rows, **options)
+        handles = hooked(model)
+        first = model.step(rows)
+        for handle in handles:
+            handle.remove()
+        return first, model.step(rows)
+
+    plain = build()
+    hooked(plain)
+    assert_close(mw.simulate(run, 2), [(plain(ROWS), build()(ROWS))] * 2)
+
+
+def test_a_shared_trunk_is_named():
+    def run():
+        trunk = nn.Linear(4, 4)
+        for _ in range(2):
+            data_parallel(nn.Sequential(trunk, Scaled()))
+
+    with pytest.raises(ValueError, match=r"shares its parameter 0\.weight .* one module"):
+        mw.simulate(run, 2)
+
+
+def test_a_side_effect_on_one_rank_makes_all_run_eagerly():
+    class Noting(Scaled):
+        def forward(self, x):
+            if self.notes is not None:
+                self.notes.append("called")
+            return super().forward(x)
+
+    def run():
+        plain, rows = Noting(), ROWS.chunk(2)[mw.rank()]
+        plain.notes = [] if mw.rank() else None
+        model = mw.parallelize(plain, rows)
+        model.step(rows)
+        return model.stats.eager_calls, plain.notes
+
+    with pytest.warns(UserWarning, match="runs eagerly.*changes `notes`"):
+        assert mw.simulate(run, 2) == [(1, None), (1, ["called"])]
+
+
+@pytest.mark.parametrize("full_batch", [False, True])
+def test_a_checkpoint_survives_a_change_from_eager_calls_to_a_program(full_batch):
+    def gradient(model, rows):
+        for _ in range(2):
+            given = rows.clone().requires_grad_()
+            checkpoint(lambda x: model(x.sin()).exp(), given, use_reentrant=False).backward()
+        return model.layer.weight.grad
+
+    def run():
+        rows = ROWS if full_batch else ROWS.chunk(2)[mw.rank()]
+        model = mw.parallelize(copy.deepcopy(plain), rows, full_batch=full_batch)
+        model._dispatcher.counts.threshold = 1
+        return gradient(model, rows)
+
+    plain = Scaled()
+    with pytest.warns(UserWarning, match="frees none of the model's activations"):
+        found = mw.simulate(run, 2)
+    assert_close(found, [gradient(plain, ROWS)] * 2)
+
+
 @pytest.mark.parametrize(
     ("reentrant", "dropout", "first_rows", "options"),
     [

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import math
+import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import torch
@@ -47,17 +48,25 @@ from meshwright.train.store import Store
 if TYPE_CHECKING:
     from meshwright.search.plan.plan import Plan
 
+# The names that mean something else on the result than they would on the model.
+_OWN_NAMES = (
+    *("module", "context", "loss_fn", "plan", "data_shard", "stats"),
+    *("step", "no_sync", "clip_grad_norm_"),
+)
+
 
 class ParallelModule(nn.Module):
     """What `parallelize` returns. Its submodules, parameters and their names are the model's own.
 
     Any other attribute is read from the model and set on it. `state_dict`, `load_state_dict`,
-    `train` and `eval` are the model's too; `full_state_dict` gives whole tensors.
+    `train` and `eval` are the model's too; `full_state_dict` gives whole tensors. If the model has
+    its own `step`, `plan` or the like, assignment reaches that, and you read it through `module`.
+    `modules()` and `apply` meet this object in place of the model; call them on `module` for that.
 
     Attributes:
         module: The model that was given.
         context: The options that it runs with.
-        loss_fn: The `loss_fn` that was given, if any.
+        loss_fn: The `loss_fn` that was given; otherwise the model's own attribute, or None.
         plan: The `Plan`, in auto and semi-auto mode; otherwise None.
         data_shard: `(index, count)`: which share of the data this rank should load, as the `rank`
             and `num_replicas` of a `DistributedSampler`.
@@ -97,30 +106,55 @@ class ParallelModule(nn.Module):
         self._grad_scaler: torch.amp.GradScaler | None = None
         self._dispatcher: Dispatcher | None = None
         self._syncs, self._rounding = True, RoundingCheck(context.param_dtype)
+        self._hooks_not_for_step: set[int] = set()
         shard = (0, 1) if context.full_batch else (engine.data_index, len(engine.data_ranks))
         shard = pieces.data_shard if pieces else shard
         # Plain assignment would register these as submodules, which the model would share.
-        vars(self).update(module=model, context=context, loss_fn=engine.loss_fn, stats=Stats())
+        vars(self).update(module=model, context=context, stats=Stats())
         vars(self).update(plan=None, data_shard=shard, training=model.training)
+        if engine.loss_fn is not None:
+            vars(self).update(loss_fn=engine.loss_fn)
 
     def __getattr__(self, name: str) -> Any:
         if "module" not in vars(self):
             raise AttributeError(name)
-        return getattr(self.module, name)
+        return getattr(self.module, name, None) if name == "loss_fn" else getattr(self.module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """What is read from the model is also set there, where its forward sees it."""
+        model = vars(self).get("module")
+        is_given = name == "loss_fn" and name in vars(self)
+        if name in _OWN_NAMES and hasattr(model, name) and not is_given:
+            return setattr(model, name, value)
         if name in ("context", "loss_fn"):
             raise AttributeError(
                 f"model.{name} is what parallelize was given, and cannot change. To set the "
                 f"model's own attribute of that name, assign to model.module.{name}"
             )
+        if name in _OWN_NAMES and not callable(value):
+            warnings.warn(
+                f"This replaces Meshwright's model.{name}, and the model's forward does not see "
+                f"the value ({user_line()}). Assign to model.module.{name} instead",
+                stacklevel=2,
+            )
+        if name == "training" and model is not None:
+            model.training = value
         # Libraries keep private notes on the object that they are given, so new ones stay here.
-        is_new_note = name.startswith("_") and not hasattr(vars(self).get("module"), name)
+        is_new_note = name.startswith("_") and not hasattr(model, name)
         if is_new_note or name in vars(self) or hasattr(type(self), name):
             super().__setattr__(name, value)
         else:
             setattr(self.module, name, value)
+
+    def _warn_of_hidden_attributes(self) -> None:
+        for name in _OWN_NAMES:
+            own = getattr(self, name)
+            if getattr(self.module, name, own) is not own:
+                warnings.warn(
+                    f"The model has its own `{name}`, but on the result of parallelize that name "
+                    f"reads Meshwright's ({user_line()}). Use model.module.{name} for the model's",
+                    stacklevel=3,
+                )
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(
@@ -136,9 +170,10 @@ class ParallelModule(nn.Module):
         del memo[KEEP_SHARDS]
         states = self._engine.store.states
         states = [state._replace(parameter=memo[id(state.parameter)]) for state in states]
-        engine = Engine(model, Store(model, self.context, states), self.context, self.loss_fn)
+        store = Store(model, self.context, states)
+        engine = Engine(model, store, self.context, self._engine.loss_fn)
         twin = memo[id(self)] = ParallelModule(engine, self._roles, self._pieces)
-        twin.plan, twin._grad_scaler = self.plan, self._grad_scaler
+        twin._grad_scaler = self._grad_scaler
         if dispatcher := self._dispatcher:
             twin._dispatch_with(*dispatcher.for_copy(model)).disabled = dispatcher.disabled
         return twin
@@ -148,7 +183,8 @@ class ParallelModule(nn.Module):
     ) -> Dispatcher:
         """Attach a dispatcher, so that calls may run as programs."""
         parts = self._engine, self._per_rank, programs, budget, counts
-        self.plan, self._dispatcher = programs.plan, Dispatcher(*parts, self.stats, self._agree)
+        vars(self).update(plan=programs.plan)
+        self._dispatcher = Dispatcher(*parts, self.stats, self._agree)
         self._dispatcher.failure = failure
         return self._dispatcher
 
@@ -163,7 +199,7 @@ class ParallelModule(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         self.module.train(mode)
-        self.training = mode
+        vars(self).update(training=mode)
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
@@ -193,10 +229,21 @@ class ParallelModule(nn.Module):
                 f"A model with pipeline_stages={self.plan.pipeline_stages} runs forward and "
                 "backward together: train with model.step(...), and evaluate under torch.no_grad()"
             )
+        if self._dispatcher and _torch.saves_to_checkpoint():
+            # A checkpoint needs its two calls to save the same tensors, but either may capture,
+            # start over or be a program.
+            self._dispatcher.eager.warn(
+                f"The activation checkpoint around the model ({user_line()}) frees none of the "
+                f"model's activations in {self.context.parallel_mode} mode. The result is the "
+                "same; to save memory, give parallelize recompute='full'."
+            )
+            return _torch.hidden_from_checkpoints(lambda: self._run("forward", (args, kwargs)))
         return self._run("forward", (args, kwargs))
 
     def step(self, *args: Any, **kwargs: Any) -> Tensor:
         """Run forward and backward over all micro-batches and stages, and add to `.grad`.
+
+        Forward pre-hooks run once. Hooks on the output or its gradient see each micro-batch.
 
         Args:
             *args: The model's positional arguments.
@@ -211,7 +258,13 @@ class ParallelModule(nn.Module):
             ValueError: The output has no loss, and there is no `loss_fn`.
         """
         with torch.enable_grad():
-            loss: Tensor = self._run("step", (args, kwargs))
+            arguments = _torch.after_pre_hooks(self, args, kwargs)
+            lending: AbstractContextManager[None] = nullcontext()
+            if _torch.has_output_hooks(self, self._hooks_not_for_step):
+                # In a step, only the model's own call has an output.
+                lending = _torch.lending_output_hooks(self, self.module, self._hooks_not_for_step)
+            with lending:
+                loss: Tensor = self._run("step", arguments)
         return loss
 
     @contextmanager

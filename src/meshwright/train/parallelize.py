@@ -12,6 +12,7 @@ from typing import Any, Unpack
 import torch
 from torch import nn
 
+from meshwright._frames import user_line
 from meshwright._torch import holds_hooks
 from meshwright.comm import job
 from meshwright.comm.consensus import alike_on_every_rank, meet, on_every_rank
@@ -153,6 +154,7 @@ def parallelize(
         else:
             wrapper = _unplanned(model, example, context, loss_fn, roles)
     wrapper._grad_scaler = grad_scaler
+    wrapper._warn_of_hidden_attributes()
     patches.install()
     return wrapper
 
@@ -285,11 +287,16 @@ def _check_arguments(model: nn.Module, mesh: Mesh | None, grad_scaler: object) -
         )
     if grad_scaler is not None and not isinstance(grad_scaler, torch.amp.GradScaler):
         raise TypeError(f"grad_scaler must be a torch.amp.GradScaler, not {grad_scaler!r}")
-    if isinstance(model, ParallelModule) or any(
-        isinstance(parameter, ShardedTensor) or holds_hooks(parameter)
-        for parameter in model.parameters()
-    ):
+    parameters = dict(model.named_parameters())
+    taken = [n for n, p in parameters.items() if isinstance(p, ShardedTensor) or holds_hooks(p)]
+    if isinstance(model, ParallelModule) or 0 < len(taken) == len(parameters):
         raise ValueError(
             "The model is already parallelised; build one for each call of parallelize, and one "
             "on each simulated rank"
+        )
+    if taken:
+        raise ValueError(
+            f"The model shares its parameter {taken[0]} with one that is already parallelised "
+            f"({user_line()}), but a parameter can belong to only one. Put both plain models in "
+            "one module whose forward calls them, and parallelize that once"
         )
