@@ -106,6 +106,20 @@ def test_two_ranks_fit_evaluate_and_resume_as_one_process_does(tmp_path, choices
     assert_close(run(tmp_path / "plain", None, tmp_path / "1/epoch=0.ckpt"), expected)
 
 
+def test_a_later_strategy_cannot_change_the_options():
+    def set_up(**options):
+        strategy = mw.LightningStrategy(**options)
+        trainer = lightning.Trainer(strategy=strategy, accelerator="cpu", devices=1, logger=False)
+        strategy.connect(model)
+        strategy.setup(trainer)
+        return strategy.parallel
+
+    model = Model()
+    assert set_up(recompute="full") is set_up(recompute="full") is set_up()
+    with pytest.raises(ValueError, match="recompute='full', so recompute='selective' cannot"):
+        set_up(recompute="selective")
+
+
 def test_options_choose_the_mode_or_are_refused_by_name():
     strategy = mw.LightningStrategy(**SHARDED)
     assert isinstance(strategy, mw.LightningStrategy)

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from trl.kernels import ChunkedLogProbFunction
 
 import meshwright as mw
+from meshwright.integrations.last_batch import leave_out_repeated_rows
 from meshwright.integrations.modes import without_plan
 from meshwright.integrations.trl import plain_head
 from meshwright.train.updates import PARALLELISED
@@ -242,6 +243,28 @@ def test_settings_are_refused_by_name(tmp_path, changes, options, message):
     with pytest.raises(ValueError, match=message):
         mw.parallelize_trainer(trainer, **options)
     assert type(trainer) is hf.Trainer
+
+
+def test_a_named_mode_that_cannot_be_planned_is_reported(tmp_path):
+    trainer = scripts.causal(str(tmp_path))
+    mw.parallelize_trainer(trainer, parallel_mode="auto_parallel")
+    trainer.compute_loss = lambda model, inputs, **_: model.lm_head.weight.sum()
+    with pytest.warns(UserWarning, match="data_parallel mode, not auto_parallel"):
+        trainer._parallelize(trainer.get_train_dataloader)
+
+
+def test_repeated_rows_lose_their_shifted_labels_too(tmp_path):
+    trainer = scripts.causal(str(tmp_path))
+    loader = mock.Mock(total_batch_size=4)
+    state = mock.Mock(end_of_dataloader=True, remainder=1, active_dataloader=loader)
+
+    def run():
+        batch = {name: torch.ones(2, 1, dtype=torch.long) for name in ("labels", "shift_labels")}
+        leave_out_repeated_rows(trainer, batch)
+        return batch["shift_labels"].flatten().tolist()
+
+    with mock.patch.object(trainer.accelerator, "gradient_state", state):
+        assert mw.simulate(run, 2) == [[1, -100], [-100, -100]]
 
 
 def test_compile_keeps_the_chosen_data_mode_unsharded():

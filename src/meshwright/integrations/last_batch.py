@@ -35,10 +35,13 @@ def leave_out_repeated_rows(trainer: Any, batch: Any) -> None:
     rows = loader.total_batch_size // ranks
     real = min(max(state.remainder - job.rank() * rows, 0), rows)
     values = batch if isinstance(batch, MutableMapping) else {}
-    if _has_rows(values.get("labels"), rows) and _sums_over_labels(trainer):
+    labels = [name for name in ("labels", "shift_labels") if values.get(name) is not None]
+    can_ignore = bool(labels) and all(_has_rows(values[name], rows) for name in labels)
+    if can_ignore and _sums_over_labels(trainer):
         # Ignoring the labels keeps the shapes, so the same program serves this batch.
-        batch["labels"] = batch["labels"].clone()
-        batch["labels"][real:] = IGNORED
+        for name in labels:
+            batch[name] = batch[name].clone()
+            batch[name][real:] = IGNORED
     elif values and _takes_the_models_loss(trainer) and _all_have_rows(values, rows):
         batch.update({name: each[:real] for name, each in values.items() if _has_rows(each, rows)})
     elif torch.is_grad_enabled() and trainer.model.training:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import Optimizer
 
+from meshwright._frames import user_line
 from meshwright.checkpoint.gathering import cut_optimizer_state, gathered, gathered_optimizer_state
 from meshwright.comm import job
 from meshwright.comm.launch.launchers import Seat, placement
@@ -40,6 +41,9 @@ class MeshwrightStrategy(DDPStrategy):
         super().__init__()
         context, self._arguments = context_and_arguments(context, options)
         _require_supported(context, self._arguments)
+        self._asked = context._changed() | self._arguments
+        if context._names_mode:
+            self._asked["parallel_mode"] = context.parallel_mode
         if is_mode_open(context, self._arguments):
             if implies_shards(context):
                 context = context.replace(enable_parallel_optimizer=True)
@@ -86,6 +90,8 @@ class MeshwrightStrategy(DDPStrategy):
                 self.model_to_device()
             else:
                 self._parallelize(None)
+        else:
+            self._require_same_options(self.parallel._lightning_options)
         # `module.to` may not have run, and Lightning's `module.device` relies on it.
         for each in module.modules():
             if isinstance(each, LightningModule):
@@ -93,6 +99,16 @@ class MeshwrightStrategy(DDPStrategy):
         if fitting:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
+
+    def _require_same_options(self, earlier: Mapping[str, Any]) -> None:
+        for name, value in self._asked.items():
+            if value != earlier.get(name):
+                raise ValueError(
+                    f"An earlier trainer has parallelised this module with {name}="
+                    f"{earlier.get(name)!r}, so {name}={value!r} cannot take effect "
+                    f"({user_line()}). Leave the option out, or build a new module and load the "
+                    "weights from a checkpoint"
+                )
 
     @property
     def _module(self) -> LightningModule:
@@ -107,6 +123,7 @@ class MeshwrightStrategy(DDPStrategy):
                 f"{LightningSteps.PREFIX}{name}": each for name, each in layouts.items()
             }
         parallel = parallelize_onto(self.root_device, steps, example, self._context, **arguments)
+        parallel._lightning_options = self._context._values() | self._arguments
         LightningSteps.remember(parallel)
         for optimizer in self.optimizers:
             adopt_successors(optimizer)

@@ -7,6 +7,7 @@ it as DDP would be: `trainer.model` is the plain one, and the loss is the mean o
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, Trainer
 from transformers.trainer_pt_utils import find_batch_size
 
+from meshwright._frames import user_line
 from meshwright._torch import BatchNorm
 from meshwright.checkpoint.gathering import (
     cut_optimizer_state,
@@ -69,10 +71,20 @@ class ParallelTrainer(_Trainer):  # type: ignore[misc]
         # Plan for training, if there will be any.
         was_training = model.training
         model.train(self.train_dataset is not None)
-        if is_mode_open(context, arguments) and self._needs_no_plan():
+        is_open = is_mode_open(context, arguments)
+        if is_open and self._needs_no_plan():
             context = without_plan(context, model, self.args.device)
         if context._is_planned:
             example = first_call(self, get_loader())
+            if example is None and not is_open:
+                warnings.warn(
+                    f"This {type(self).__name__} runs in data_parallel mode, not "
+                    f"{context.parallel_mode}, because its first batch leads to no call of the "
+                    f"whole model that could be planned ({user_line()}). Give it batches that are "
+                    "dicts and call model(...) in compute_loss, or pass "
+                    "parallel_mode='data_parallel' and no option that needs a plan",
+                    stacklevel=2,
+                )
         if example is None:
             context = context.replace(parallel_mode="data_parallel")
         device = self.args.device
@@ -111,7 +123,8 @@ class ParallelTrainer(_Trainer):  # type: ignore[misc]
         """Make the parallelised model behave as the trainer expects of DDP."""
         self._add_autocast()
         self._ops_per_token = None
-        parallel.register_forward_hook(as_mean_of_ranks, with_kwargs=True)
+        hook = parallel.register_forward_hook(as_mean_of_ranks, with_kwargs=True)
+        parallel._hooks_not_for_step.add(hook.id)
         parallel._per_rank.shows_global_loss = True
         self.accelerator.unwrap_model = partial(_unwrap, self.accelerator.unwrap_model)
         if hasattr(self.model, "generate") and is_sharded(self.model):
@@ -212,7 +225,9 @@ class ParallelTrainer(_Trainer):  # type: ignore[misc]
         own: Any = type(self)
         loss, *rest = own.prediction_step(self, model, inputs, *args, **kwargs)
         if "labels" in inputs and loss is not None:
-            count = (inputs["labels"][..., 1:] != IGNORED).sum().to(loss)
+            shifted = inputs.get("shift_labels")
+            shifted = inputs["labels"][..., 1:] if shifted is None else shifted
+            count = (shifted != IGNORED).sum().to(loss)
             total, count = all_reduce(torch.stack([loss.nan_to_num() * count, count]))
             loss = total / count
         return loss, *rest
