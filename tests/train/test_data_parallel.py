@@ -212,6 +212,7 @@ def test_the_models_own_checkpointing_of_a_shared_layer(storage, reentrant):
     assert_close(mw.simulate(run, 2)[1], train(Looped(reentrant), slice(None)))
 
 
+@pytest.mark.filterwarnings("ignore:In data_parallel mode torch.autograd.grad")
 def test_autograd_grad_stays_local_and_leaves_grad_alone():
     def run():
         model = data_parallel(MLP.build())

@@ -297,12 +297,14 @@ def test_the_models_own_checkpointing_and_frozen_first_stage():
     check(build, [text(4)], 2, {"pipeline_stages": 2, "grad_accumulation_step": 2})
 
 
-def test_torchs_own_clipping_raises_rather_than_clip_each_stage_alone():
+def test_torchs_own_clipping_takes_the_norm_of_all_stages():
     def train():
         model = mw.parallelize(Stack(2), mine(text()), pipeline_stages=2)
         model.step(**mine(text()))
-        with pytest.raises((RuntimeError, ValueError), match="mesh"):
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        expected = model.clip_grad_norm_(1e9)
+        torch.testing.assert_close(nn.utils.clip_grad_norm_(model.parameters(), 0.1), expected)
+        clipped = nn.utils.clip_grad_norm_(model.parameters(), 1e9, foreach=False)
+        assert float(clipped) == pytest.approx(0.1, rel=1e-4)
 
     mw.simulate(train, 2)
 

@@ -63,13 +63,6 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def copy_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
-    for hook in (source._backward_hooks or {}).values():
-        target.register_hook(hook)
-    for hook in (source._post_accumulate_grad_hooks or {}).values():
-        target.register_post_accumulate_grad_hook(hook)
-
-
 def saved_by_node(node: object, name: str) -> Any:
     """An argument or result that an autograd node kept for backward."""
     return getattr(node, f"_saved_{name}")

@@ -50,6 +50,26 @@ def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
     torch._C._swap_tensor_impl(first, second)
 
 
+def become(leaf: torch.Tensor, other: torch.Tensor, stale: Callable[..., Any]) -> None:
+    """Give `leaf` the class, contents and attributes of `other`, which is used up.
+
+    It keeps its identity, hooks, weak references and own attributes. `torch.utils.swap_tensors`
+    loses or refuses the last three. Graphs that were recorded before call `stale` in backward.
+    """
+    torch.clear_autocast_cache()  # it refers weakly to the contents, which forbids a swap
+    torch._C._swap_tensor_impl(leaf, other)
+    leaf.__class__, other.__class__ = type(other), torch.Tensor
+    vars(leaf).update(vars(other))
+    vars(other).clear()
+    # The tables stay with the object, and assigning them tells the new contents.
+    if (before := leaf._backward_hooks) is not None:
+        leaf._backward_hooks = before
+    if (after := leaf._post_accumulate_grad_hooks) is not None:
+        leaf._post_accumulate_grad_hooks = after
+    if other.requires_grad:
+        other.register_hook(stale)
+
+
 def views_like(flat: torch.Tensor, pieces: list[torch.Tensor]) -> list[torch.Tensor]:
     """Consecutive views of `flat`, in the pieces' shapes."""
     return list(torch._utils._unflatten_dense_tensors(flat, pieces))

@@ -17,7 +17,7 @@ from meshwright.comm.roll_call import roll_call
 from meshwright.layout.sharding import Sharding
 from meshwright.mesh.mesh import Mesh
 from meshwright.tensor.sharded import ShardedTensor, current_local, wrap
-from meshwright.train.optimizers import adopt_successors
+from meshwright.train.optimizers import shard_earlier_state
 
 
 def has_shards(state: Any) -> bool:
@@ -56,7 +56,7 @@ def gathered(state: Any, doing: str, wanted: bool) -> Any:
 
 def gathered_optimizer_state(optimizer: Optimizer, doing: str, wanted: bool) -> Any:
     """The `state_dict` that the optimizer would have on one device, as `gathered` gives it."""
-    adopt_successors(optimizer)
+    shard_earlier_state(optimizer)
     packed = dict(optimizer.state_dict())
     parameters = _by_number(optimizer, packed)
     staged = {
@@ -72,7 +72,7 @@ def gathered_optimizer_state(optimizer: Optimizer, doing: str, wanted: bool) -> 
 
 def cut_optimizer_state(optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
     """One device's `state_dict` with only this rank's shards, so that no card gets all of it."""
-    adopt_successors(optimizer)
+    shard_earlier_state(optimizer)
     parameters, state = _by_number(optimizer, packed), {}
     for number, entry in packed["state"].items():
         parameter = parameters.get(number)

@@ -35,7 +35,7 @@ from meshwright.storage.regions import Target
 from meshwright.tensor.sharded import ShardedTensor, current_local, wrap
 from meshwright.train.choice import CallCounts
 from meshwright.train.layerwise import declared_layout
-from meshwright.train.optimizers import adopt_successors
+from meshwright.train.optimizers import shard_earlier_state
 
 
 def load(
@@ -111,7 +111,7 @@ class _Loader:
         self._optimizers: list[tuple[Optimizer, Owned, str]] = []
         self.plain = self._match_items(state, checkpoint.state, "")
         for optimizer, saved, path in self._optimizers:  # now that parameters have their names
-            adopt_successors(optimizer)
+            shard_earlier_state(optimizer)
             with parsing(checkpoint.folder / MANIFEST):
                 self._match_optimizer(optimizer, saved.state, path)
         if random:

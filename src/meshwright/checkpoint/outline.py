@@ -36,7 +36,7 @@ from meshwright.train.choice import CallCounts
 from meshwright.train.config.context import ParallelContext
 from meshwright.train.layerwise import declared_layout, declared_sharding
 from meshwright.train.module import ParallelModule
-from meshwright.train.optimizers import adopt_successors
+from meshwright.train.optimizers import shard_earlier_state
 
 CALLS = "calls.json"
 
@@ -211,7 +211,7 @@ class Outline:
 
     def _optimizer(self, optimizer: Optimizer, path: str) -> dict[str, Any]:
         """Its `state_dict`, with each parameter's number replaced by its name where it has one."""
-        adopt_successors(optimizer)
+        shard_earlier_state(optimizer)
         packed = dict(optimizer.state_dict())
         by_number, state, groups = dict(packed.pop("state")), {}, []
         for group, live in zip(packed.pop("param_groups"), optimizer.param_groups):

@@ -25,7 +25,7 @@ from meshwright.integrations.pretrained import is_sharded
 from meshwright.tensor.sharded import ShardedTensor
 from meshwright.train.clipping import clip_copies_
 from meshwright.train.module import ParallelModule
-from meshwright.train.optimizers import adopt_successors
+from meshwright.train.optimizers import shard_earlier_state
 from meshwright.train.updates import PARALLELISED
 
 Method = Callable[..., Any]
@@ -82,7 +82,7 @@ def _prepare(prepare: Method, accelerator: Any, *objects: Any, **options: Any) -
         require_no_rival(accelerator)
     for each in objects:
         if isinstance(each, torch.optim.Optimizer):
-            adopt_successors(each)
+            shard_earlier_state(each)
     return prepare(accelerator, *objects, **options)
 
 

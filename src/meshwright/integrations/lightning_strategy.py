@@ -24,7 +24,7 @@ from meshwright.integrations.pretrained import is_sharded
 from meshwright.integrations.trainer import require_rows_per_rank
 from meshwright.train.config.context import ParallelContext
 from meshwright.train.module import ParallelModule
-from meshwright.train.optimizers import adopt_successors
+from meshwright.train.optimizers import shard_earlier_state
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -126,7 +126,7 @@ class MeshwrightStrategy(DDPStrategy):
         parallel._lightning_options = self._context._values() | self._arguments
         LightningSteps.remember(parallel)
         for optimizer in self.optimizers:
-            adopt_successors(optimizer)
+            shard_earlier_state(optimizer)
         self.parallel = parallel
         return parallel
 

@@ -39,7 +39,7 @@ from meshwright.integrations.trainer_loss import as_mean_of_ranks, with_global_l
 from meshwright.integrations.trl import NEEDS_PROGRAMS
 from meshwright.train.eager.per_rank import UNCOUNTED
 from meshwright.train.module import ParallelModule
-from meshwright.train.optimizers import adopt_successors
+from meshwright.train.optimizers import shard_earlier_state
 
 _Trainer: Any = Trainer  # Its private methods are overridden here, and their types change.
 
@@ -164,7 +164,7 @@ class ParallelTrainer(_Trainer):  # type: ignore[misc]
         if is_sharded(self.model):
             serve_callbacks(self.callback_handler, parallel)
         if self.optimizer is not None:
-            adopt_successors(self.optimizer)
+            shard_earlier_state(self.optimizer)
         return super()._prepare_for_training(*args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:

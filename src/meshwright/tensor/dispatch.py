@@ -14,7 +14,7 @@ from meshwright.tensor import fallback, foreach, special, views, weights, writes
 from meshwright.tensor.gradients import watch
 from meshwright.tensor.memory import Mirror
 from meshwright.tensor.reduced import recalled
-from meshwright.tensor.request import Args, Kwargs, OpRequest, Runner
+from meshwright.tensor.request import Args, Kwargs, MeshesDiffer, OpRequest, Runner
 from meshwright.tensor.sharded import ShardedTensor
 from meshwright.tensor.step import PlannedOp, fitting_rule
 
@@ -92,7 +92,12 @@ def _runner_for(op: OpOverload, args: Args, kwargs: Kwargs, key: list[Any]) -> R
     general = tuple([part for before, part in zip([None, *key], key) if before is not float])
     if (runner := _runners.get(general)) is not None:
         return runner
-    runner = plan(OpRequest.of(op, args, kwargs))
+    try:
+        runner = plan(OpRequest.of(op, args, kwargs))
+    except MeshesDiffer:
+        if (across := weights.across_stages(op, args, kwargs)) is None:
+            raise
+        return across  # not kept, as these meshes may be no stages in another job
     if len(_runners) >= MAX_RUNNERS:
         _runners.clear()
     is_general = torch.Tag.pointwise in op.tags and getattr(runner, "any_scalars", False)

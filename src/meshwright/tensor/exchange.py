@@ -19,6 +19,7 @@ from meshwright.routing.route import direct_route
 from meshwright.rules.local import AllToAll, Exchanging
 from meshwright.tensor import replicas
 from meshwright.tensor.spec import Spec
+from meshwright.tensor.stages import is_stage
 
 
 def drive(generator: Exchanging, mesh: Mesh, label: Label) -> Any:
@@ -105,6 +106,12 @@ def _local_move(spec: Spec, target: Sharding) -> View | None:
 def gathered(local: torch.Tensor, spec: Spec, cause: object, *, copy: bool = False) -> torch.Tensor:
     """The whole value, on a rank of the mesh."""
     mesh = spec.sharding.mesh
+    if spec.rank not in mesh and is_stage(mesh):
+        raise RuntimeError(
+            f"{cause} at {user_line()} needs the values of a tensor that another pipeline stage "
+            "holds. Combine the stages' tensors first, as torch.stack does, which gives every "
+            "rank the result; or use mw.full_state_dict or model.clip_grad_norm_"
+        )
     if spec.rank not in mesh:
         raise RuntimeError(
             f"{cause} needs the values of a tensor on {mesh!r}, and rank {spec.rank} is not in "

@@ -24,7 +24,7 @@ _TRANSFERS = 32
 _MOST_NOTES = 1024
 _MOST_ELEMENTS = 1 << 16
 # Of the tensor's norm. GPU kernels may round the same work differently.
-_TOLERANCE = 1e-3
+TOLERANCE = 1e-3
 
 
 class Source(NamedTuple):
@@ -63,7 +63,7 @@ def note(tensor: torch.Tensor, source: Source, mesh: Mesh) -> None:
     use = own.uses[source] = own.uses.get(source, 0) + 1
     if use >= own.next_use.get(source, 0):
         own.next_use[source], own.taken = 1.25 * use, own.taken + 1
-        own.notes.append(_Note(own.taken, source, use, _fingerprint(tensor)))
+        own.notes.append(_Note(own.taken, source, use, fingerprint_of(tensor)))
 
 
 def compare(mesh: Mesh, group: Group) -> None:
@@ -83,7 +83,7 @@ def compare(mesh: Mesh, group: Group) -> None:
     for rank, theirs in zip(group, all_gather_object(mine, group)):
         for key, fingerprint in theirs.items():
             other, expected = first.setdefault(key, (rank, fingerprint))
-            if _differ(fingerprint, expected) and (problem := key[0].problem) not in own.reported:
+            if differ(fingerprint, expected) and (problem := key[0].problem) not in own.reported:
                 own.reported.add(problem)
                 ranks = f"rank {other} and rank {rank}"
                 warnings.warn(problem.replace("{ranks}", ranks), RuntimeWarning, stacklevel=2)
@@ -95,15 +95,15 @@ def _notes_on(mesh: Mesh) -> _Notes:
     return found
 
 
-def _fingerprint(tensor: torch.Tensor) -> torch.Tensor:
+def fingerprint_of(tensor: torch.Tensor, most: int = _MOST_ELEMENTS) -> torch.Tensor:
     """The norm, and a projection that also tells apart two orders of the same values."""
     flat = tensor.detach().reshape(-1)
-    flat = flat[:: math.ceil(len(flat) / _MOST_ELEMENTS) or 1]
+    flat = flat[:: math.ceil(len(flat) / most) or 1]
     flat = torch.view_as_real(flat.resolve_conj()).reshape(-1) if flat.is_complex() else flat
     values = flat.float().nan_to_num().clamp(-1e12, 1e12)  # masks hold huge numbers
     weights = torch.arange(len(values), dtype=values.dtype, device=values.device).cos()
     return torch.stack([values.norm(), (values * weights).sum()])
 
 
-def _differ(first: Sequence[float], second: Sequence[float]) -> bool:
-    return math.dist(first, second) > _TOLERANCE * max(first[0], second[0])
+def differ(first: Sequence[float], second: Sequence[float], tolerance: float = TOLERANCE) -> bool:
+    return math.dist(first, second) > tolerance * max(first[0], second[0])

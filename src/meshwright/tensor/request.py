@@ -25,6 +25,10 @@ Kwargs = Mapping[str, Any]
 Runner = Callable[[list[torch.Tensor], Args, Kwargs], Any]
 
 
+class MeshesDiffer(ValueError):
+    """An op's tensors have no one mesh to run on."""
+
+
 @dataclass(frozen=True)
 class OpRequest:
     op: OpOverload
@@ -134,7 +138,7 @@ def common_place(cause: object, tensors: Sequence[torch.Tensor]) -> tuple[Mesh, 
         if other != mesh and not (
             spec.sharding.is_replicated and all(rank in other for rank in mesh.ranks.flat)
         ):
-            raise ValueError(
+            raise MeshesDiffer(
                 f"{cause} got tensors on different meshes, {mesh!r} and {other!r}; "
                 "reshard one to the other's mesh first"
             )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, cast
 
 import numpy.typing as npt
 import torch
@@ -30,6 +30,7 @@ class Operations(NamedTuple):
     full_tensor: Callable[[ShardedTensor, Layout | Sequence[Placement] | None], torch.Tensor]
     shard_tensor: Callable[[torch.Tensor, Layout], ShardedTensor]
     for_file: Callable[[ShardedTensor], torch.Tensor]
+    move_to: Callable[[torch.Tensor, Spec], ShardedTensor]
 
 
 class ShardedTensor(torch.Tensor):
@@ -120,9 +121,17 @@ class ShardedTensor(torch.Tensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        if not isinstance(value, ShardedTensor):
+        spec = self._spec
+        if self._is_weight and isinstance(self, torch.nn.Parameter) and value.shape == self.shape:
+            # Its model's programs and gathers were planned for this sharding.
+            if not _is_stored_as(value, spec.sharding):
+                like = value.dtype, value.device, None, spec.spelling
+                target = spec_for(spec.sharding, spec.rank, *like)
+                value = self._operations.move_to(value.detach(), target)
+                value = make(value._local.contiguous(), target)
+        elif not isinstance(value, ShardedTensor):
             value = self._operations.shard_tensor(value.detach(), self.layout)
-        rebind(self, value)
+        rebind(self, cast(ShardedTensor, value))
 
     def _scalar(self) -> Any:
         # `torch.tensor([x, y])` converts its elements with dispatch turned off.
@@ -256,6 +265,13 @@ def current_local(tensor: torch.Tensor) -> torch.Tensor:
 def is_mirrored(tensor: torch.Tensor) -> bool:
     """Whether this is a view whose shard is a copy."""
     return isinstance(tensor, ShardedTensor) and type(tensor._memory) is Mirror
+
+
+def _is_stored_as(tensor: torch.Tensor, sharding: Sharding) -> bool:
+    """Whether a parameter with this sharding can share the tensor's memory."""
+    if not isinstance(tensor, ShardedTensor) or tensor._sharding is not sharding:
+        return False
+    return not is_mirrored(tensor) and tensor._local.is_contiguous()
 
 
 def memory_of(tensor: ShardedTensor) -> Memory:

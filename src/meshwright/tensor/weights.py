@@ -21,8 +21,9 @@ from meshwright.comm.roll_call import roll_call
 from meshwright.comm.trace import Label
 from meshwright.layout.sharding import Sharding
 from meshwright.rules.operands import flat_outputs, substitute
-from meshwright.tensor.request import Args, Kwargs
+from meshwright.tensor.request import Args, Kwargs, Runner, tensors_in
 from meshwright.tensor.sharded import ShardedTensor, current_local
+from meshwright.tensor.stages import is_stage
 
 
 def dispatch(sharded: Callable[..., Any], op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
@@ -43,6 +44,24 @@ def dispatch(sharded: Callable[..., Any], op: OpOverload, args: Args, kwargs: Kw
         if isinstance(each, ShardedTensor):
             each._is_weight = True
     return result
+
+
+def across_stages(op: OpOverload, args: Args, kwargs: Kwargs) -> Runner | None:
+    """For an op on tensors of several pipeline stages: all ranks get those that it reads."""
+    spread = [t for t in tensors_in([*args, *kwargs.values()]) if isinstance(t, ShardedTensor)]
+    written = flat_outputs(written_arguments(op, args, kwargs))
+    homes = {each.mesh for each in written if isinstance(each, ShardedTensor)}
+    if len(homes) > 1 or not any(is_stage(each.mesh) for each in spread):
+        return None
+
+    def read(tensor: ShardedTensor) -> torch.Tensor:
+        return tensor if tensor.mesh in homes else _whole(tensor, op)
+
+    def run(tensors: list[torch.Tensor], args: Args, kwargs: Kwargs) -> Any:
+        args, kwargs = substitute(args, kwargs, ShardedTensor, read)
+        return op(*args, **kwargs)
+
+    return run
 
 
 def for_file(tensor: ShardedTensor) -> Any:

@@ -16,6 +16,7 @@ from meshwright.tensor.exchange import gathered, moved
 from meshwright.tensor.request import (
     Args,
     Kwargs,
+    MeshesDiffer,
     OpRequest,
     Runner,
     map_tensors,
@@ -36,7 +37,7 @@ def plan_write(request: OpRequest) -> Runner:
     outs = [argument.name for argument in op_schema(op).arguments if argument.is_out]
     for index in written:
         if (own := request.meshes[index]).size > request.mesh.size:
-            raise ValueError(
+            raise MeshesDiffer(
                 f"{op} would write to a tensor on {own!r} from only the ranks of "
                 f"{request.mesh!r}; reshard the operands to one mesh first"
             )

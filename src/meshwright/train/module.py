@@ -334,6 +334,7 @@ class ParallelModule(nn.Module):
             engine.reducer.reset()
             engine.reducer.defers = not self._syncs
             self._adopt_new_parameters()
+            engine.replicas.before_call()
         scaler = self._grad_scaler if doing == "step" else None
         scale = scalar(scaler.scale(torch.ones((), device=engine.device))) if scaler else 1.0
         if self._dispatcher is None:

@@ -4,20 +4,24 @@ The user's optimizer runs as it is, and holds sharded state. Elementwise ones do
 on local shards (see `updates`); others (Muon, Adafactor, LBFGS) work on the sharded tensors.
 """
 
-from functools import cache
+import warnings
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from meshwright._frames import user_line
-from meshwright._torch import after_overflow_check, copy_hooks, tensor_tables, wrap_update
+from meshwright._torch import after_overflow_check, become, wrap_update
 from meshwright.comm import job
 from meshwright.comm.reshard.transfer import move, take_shard
 from meshwright.comm.trace import Label
 from meshwright.layout.sharding import Sharding
 from meshwright.tensor.sharded import ShardedTensor, current_local, wrap
+from meshwright.tensor.stages import is_stage
 from meshwright.train.layerwise import declared_layout
 from meshwright.train.updates import PARALLELISED, update_shards
 
@@ -25,37 +29,28 @@ _UPDATES = "SGD Adam Adamax Adagrad Adadelta ASGD NAdam RAdam RMSprop Rprop".spl
 _ELEMENTWISE = frozenset(getattr(optim, name) for name in (*_UPDATES, "AdamW"))
 
 
-class _Replaced(nn.Parameter):
-    """A parameter that has left its model. An older optimizer may still hold it."""
-
-    successor: ShardedTensor
-
-    # Until that optimizer's first step, its zero_grad must reach the successor.
-    @property
-    def grad(self) -> Tensor | None:
-        return self.successor.grad
-
-    @grad.setter
-    def grad(self, value: Tensor | None) -> None:
-        self.successor.grad = value
+# Marks on the parameters of a model whose ranks pass their own rows, and on those of its loss_fn.
+_OWN_ROWS, _OF_LOSS_FN = "_trained_on_own_rows", "_of_loss_fn"
+# Notes on an optimizer.
+_SHARDED, _WARNED = "_sharded_parameters", "_warned_of"
 
 
-def shard_parameter(model: nn.Module, parameter: Tensor, sharding: Sharding) -> nn.Parameter:
-    """Replace a whole parameter, under all its names, by one that owns only this rank's shard."""
+def shard_parameter(parameter: Tensor, sharding: Sharding, name: str) -> None:
+    """Turn a whole parameter into a sharded one, so that every reference to it stays good."""
+
+    def stale(gradient: Tensor) -> None:
+        raise RuntimeError(
+            f"Backward at {user_line()} reached a view or a result of {name} from before "
+            "parallelize sharded it. Compute that from the parameter again, after parallelize"
+        )
+
     install_optimizer_hooks()
-    sharded = nn.Parameter(_cut(parameter, sharding), parameter.requires_grad)
-    vars(sharded)[PARALLELISED] = True
-    if parameter.requires_grad:
-        copy_hooks(parameter, sharded)
-    if parameter.grad is not None:
-        sharded.grad = _cut(parameter.grad, sharding)
-        parameter.grad = None
-    for module in model.modules():
-        table = tensor_tables(module)[0]
-        table.update({name: sharded for name, held in table.items() if held is parameter})
-    parameter.__class__ = _Replaced
-    vars(parameter)["successor"] = sharded
-    return sharded
+    gradient, parameter.grad = parameter.grad, None
+    become(parameter, nn.Parameter(_cut(parameter, sharding), parameter.requires_grad), stale)
+    vars(parameter).pop("__deepcopy__", None)  # see `layerwise_parallel`
+    vars(parameter)[PARALLELISED] = True
+    if gradient is not None:
+        parameter.grad = _cut(gradient, sharding)
 
 
 def _cut(whole: Tensor, sharding: Sharding) -> ShardedTensor:
@@ -65,11 +60,31 @@ def _cut(whole: Tensor, sharding: Sharding) -> ShardedTensor:
     return wrap(shard.clone(memory_format=torch.contiguous_format), sharding)
 
 
-def watch_optimizers(model: nn.Module) -> None:
+def watch_optimizers(model: nn.Module, own_rows: bool) -> None:
     """Let optimizers and scalers know the model's plain parameters too."""
     install_optimizer_hooks()
     for parameter in model.parameters():
-        vars(parameter)[PARALLELISED] = True
+        vars(parameter).update({PARALLELISED: True, _OWN_ROWS: own_rows})
+
+
+def watch_loss_fn(loss_fn: object) -> dict[str, Tensor]:
+    """The parameters outside the model that `loss_fn` refers to. Optimizers refuse its own."""
+    owner = getattr(loss_fn, "__self__", loss_fn)
+    holders = [owner]
+    if isinstance(loss_fn, partial):
+        holders += [loss_fn.func, *loss_fn.args, *loss_fn.keywords.values()]
+    for cell in getattr(loss_fn, "__closure__", None) or ():
+        with suppress(ValueError):  # a variable that has no value yet
+            holders.append(cell.cell_contents)
+    found: dict[str, Tensor] = {}
+    for holder in (each for each in holders if isinstance(each, nn.Module)):
+        has_ddp = any(isinstance(each, DistributedDataParallel) for each in holder.modules())
+        for name, parameter in holder.named_parameters(f"loss_fn's {type(holder).__name__}"):
+            if _is_outside(parameter):
+                found[name] = parameter
+                if holder is owner and not has_ddp:
+                    vars(parameter)[_OF_LOSS_FN] = name
+    return found
 
 
 @cache
@@ -84,20 +99,65 @@ def _parameters(optimizer: Optimizer) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     parameters = _parameters(optimizer)
-    if _Replaced in map(type, parameters):
-        adopt_successors(optimizer)
-        parameters = _parameters(optimizer)
+    _check_outsiders(optimizer, parameters)
     sharded = [parameter for parameter in parameters if type(parameter) is ShardedTensor]
     if type(optimizer) in _ELEMENTWISE and not optimizer.defaults.get("differentiable"):
         for parameter in sharded:
             _lay_out_state(optimizer.state.get(parameter, {}), parameter._spec.sharding)
-    else:
-        # These may read a parameter's values, which only its own pipeline stage can.
-        for parameter in sharded:
-            if job.rank() not in parameter.mesh:
-                parameter.grad = None
+        return
+    shard_earlier_state(optimizer)
+    # A step that calls the model, as SAM's does, works on all stages' gradients together.
+    if any(map(callable, (*args[1:], *kwargs.values()))):
+        return
+    # The others may read a parameter's values, which only its own pipeline stage can.
+    for parameter in sharded:
+        if job.rank() not in parameter.mesh:
+            parameter.grad = None
+    is_known = type(optimizer).step.__module__.startswith(("torch.", "transformers."))
+    if not is_known and len({each.mesh for each in sharded if is_stage(each.mesh)}) > 1:
+        _warn_once(
+            optimizer,
+            "stages",
+            f"With pipeline stages, {type(optimizer).__name__}.step at {user_line()} sees only "
+            "the gradients of this rank's stage. That is right if it updates each parameter by "
+            "itself. If it takes a norm over all of them, compute that before the step",
+        )
+
+
+def _is_outside(parameter: Tensor) -> bool:
+    return PARALLELISED not in vars(parameter) and type(parameter) is not ShardedTensor
+
+
+def _check_outsiders(optimizer: Optimizer, parameters: list[Tensor]) -> None:
+    """Speak up about parameters that train with a model's, but whose gradients nothing reduces."""
+    outside = [each for each in parameters if _is_outside(each) and each.requires_grad]
+    if not outside or job.running() is None or job.world_size() == 1:
+        return
+    for parameter in outside:
+        if name := vars(parameter).get(_OF_LOSS_FN):
+            raise RuntimeError(
+                f"The optimizer at {user_line()} trains {name}, which is not the model's, so its "
+                "gradient is each rank's own. Before parallelize, make it part of the model, as "
+                "in `model.criterion = criterion`, and pass the same loss_fn"
+            )
+    trained = next((each for each in outside if each.grad is not None), None)
+    if trained is not None and any(vars(each).get(_OWN_ROWS) for each in parameters):
+        _warn_once(
+            optimizer,
+            "outsiders",
+            f"The optimizer at {user_line()} also trains a parameter of shape "
+            f"{tuple(trained.shape)} that is in no parallelised model. Unless you average its "
+            "gradient over the ranks, their copies drift apart. Make it part of the model, or "
+            "pass its module to parallelize too",
+        )
+
+
+def _warn_once(optimizer: Optimizer, topic: str, message: str) -> None:
+    if topic not in (warned := vars(optimizer).setdefault(_WARNED, set())):
+        warned.add(topic)
+        warnings.warn(message, stacklevel=2)
 
 
 def _lay_out_state(state: dict[str, Any], sharding: Sharding) -> None:
@@ -116,7 +176,7 @@ def _share_overflow(optimizer: Optimizer, found: dict[torch.device, Tensor], zer
 
     The op that finds overflows has already told the other ranks of the gradient's own mesh.
     """
-    parameters = [getattr(each, "successor", each) for each in _parameters(optimizer)]
+    parameters = _parameters(optimizer)
     if any(PARALLELISED in vars(each) and _is_hidden_from_some(each) for each in parameters):
         total = sum((flag.to(zero.device) for flag in found.values()), zero)
         own, label = job.current(), Label("GradScaler", user_line())
@@ -136,13 +196,14 @@ def _spans(value: object, sharding: Sharding) -> bool:
     return isinstance(value, Tensor) and value.ndim > 0 and value.shape == sharding.shape
 
 
-def adopt_successors(optimizer: Optimizer) -> None:
-    """Point an optimizer made before `parallelize` at the parameters that the model has now."""
-    for group in optimizer.param_groups:
-        for index, parameter in enumerate(group["params"]):
-            if isinstance(parameter, _Replaced):
-                successor = group["params"][index] = parameter.successor
-                for key, value in optimizer.state.pop(parameter, {}).items():
-                    whole = _spans(value, successor._sharding)
-                    state = optimizer.state[successor]
-                    state[key] = _cut(value, successor._sharding) if whole else value
+def shard_earlier_state(optimizer: Optimizer) -> None:
+    """Shard the state that an optimizer had before `parallelize` sharded its parameters."""
+    sharded = [each for each in _parameters(optimizer) if type(each) is ShardedTensor]
+    if vars(optimizer).get(_SHARDED, 0) == len(sharded):
+        return  # whole state that it has made since is whole on purpose
+    vars(optimizer)[_SHARDED] = len(sharded)
+    for parameter in sharded:
+        state = optimizer.state.get(parameter, {})
+        for key, value in state.items():
+            if type(value) is not ShardedTensor and _spans(value, parameter._sharding):
+                state[key] = _cut(value, parameter._sharding)

@@ -77,8 +77,8 @@ def parallelize(
     """Spread a model written for one device over the job's ranks. Every rank must call it.
 
     Each rank then passes its own rows, and gets the loss and the gradients of one device on all the
-    ranks' rows together. The result shares the model's modules, and the model's parameters may be
-    replaced by sharded ones.
+    ranks' rows together. The result shares the model's modules, and the model's parameters may
+    become sharded ones in place.
 
     Args:
         model: Any module. One that is built on `meta` is filled shard by shard.

@@ -18,8 +18,9 @@ from meshwright.layout.sharding import Sharding
 from meshwright.layout.split import Axis, Cut, Split
 from meshwright.mesh.mesh import Mesh
 from meshwright.tensor.sharded import ShardedTensor
+from meshwright.tensor.stages import note_stage
 from meshwright.train.config.context import ParallelContext
-from meshwright.train.layerwise import declared_layout, layerwise_parallel, replicas
+from meshwright.train.layerwise import replicas
 from meshwright.train.optimizers import shard_parameter, watch_optimizers
 
 ON_STAGE = "_on_pipeline_stage"  # marks a parameter that only some stages hold
@@ -70,9 +71,11 @@ class Store:
     def __init__(
         self, model: nn.Module, context: ParallelContext, states: list[ParameterState]
     ) -> None:
-        """Replaces each parameter that is to be cut by this rank's shard."""
+        """Leaves each parameter that is to be cut with only this rank's shard."""
         self._model, self._context = model, context
-        self._take([_placed(state, model) for state in states])
+        for state in states:
+            _place(state)
+        self._take(states)
 
     def _take(self, states: list[ParameterState]) -> None:
         self.states = states
@@ -81,7 +84,7 @@ class Store:
         self.is_cut = any(state.is_cut for state in states)
         self._shapes = [parameter.shape for parameter in self.parameters]
         if self._context.parallel_mode != "stand_alone":
-            watch_optimizers(self._model)
+            watch_optimizers(self._model, own_rows=not self._context.full_batch)
         self.list_tensors()
 
     def list_tensors(self) -> None:
@@ -178,18 +181,16 @@ def compute_dtypes(model: nn.Module, param_dtype: torch.dtype | None) -> dict[st
     }
 
 
-def _placed(state: ParameterState, model: nn.Module) -> ParameterState:
+def _place(state: ParameterState) -> None:
     if not state.is_cut:
-        return state
-    sharded = state.parameter
-    if not isinstance(sharded, ShardedTensor):  # as it is in a copy of a parallelised model
-        sharded = shard_parameter(model, state.parameter, state.storage)
-    vars(sharded)["_is_weight"] = True
+        return
+    parameter = state.parameter
+    if not isinstance(parameter, ShardedTensor):  # as it is in a copy of a parallelised model
+        shard_parameter(parameter, state.storage, state.name)
+    vars(parameter)["_is_weight"] = True
     if state.storage.mesh != state.mesh:
-        vars(sharded)[ON_STAGE] = True
-    if layout := declared_layout(state.parameter):
-        layerwise_parallel(sharded, layout)
-    return state._replace(parameter=sharded)
+        vars(parameter)[ON_STAGE] = True
+        note_stage(state.storage.mesh)
 
 
 def _pieces(name: str, parameter: Tensor, copies: int, context: ParallelContext) -> int:

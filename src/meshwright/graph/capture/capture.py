@@ -165,6 +165,7 @@ def _trace(
             id(tensor): _fake(InputSpec.of(tensor)._replace(dtype=dtypes.get(name, tensor.dtype)))
             for name, tensor in (parameters | buffers).items()
         }
+        recorder.parameters = {id(each): fakes[id(each)] for each in parameters.values()}
         fake_inputs = [_fake(spec) for spec in inputs]
         sources = {fake: recorder.source(fake) for fake in (*fakes.values(), *fake_inputs)}
         parameter_values = {name: sources[fakes[id(t)]] for name, t in parameters.items()}

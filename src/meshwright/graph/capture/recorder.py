@@ -44,6 +44,8 @@ class Recorder(_torch.TorchDispatchMode):
         # Each entry holds its tensor, so that the id is not given to another.
         self._cells: dict[int, tuple[torch.Tensor, Cell, Hashable]] = {}
         self._outside: set[Cell] = set()
+        self.parameters: dict[int, torch.Tensor] = {}
+        """The fake of each of the model's parameters, by the real one's id."""
 
     def source(self, fake: torch.Tensor, value: Value | None = None) -> Value:
         """Declare a tensor that the graph is given, or else that holds `value`."""
@@ -69,7 +71,17 @@ class Recorder(_torch.TorchDispatchMode):
         if op.namespace in ("c10d", "_c10d_functional"):
             raise CaptureError("it calls a collective itself; use hybrid_parallel for that")
         self.builder.origin = self.origins.current()
+        if not self.parameters.keys().isdisjoint(map(id, flat_outputs(args))):
+            args, kwargs = substitute(args, kwargs or {}, torch.Tensor, self._as_parameter)
         return self._record(op, tuple(args), kwargs or {})
+
+    def _as_parameter(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A parameter that the model keeps in a list, say, is no constant: it may be sharded."""
+        if (fake := self.parameters.get(id(tensor))) is None:
+            return tensor
+        if tensor.requires_grad:  # autograd has seen the real one already
+            raise _unreached(tensor)
+        return fake
 
     def _record(self, op: OpOverload, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         if op is PIN:
@@ -247,10 +259,7 @@ class Recorder(_torch.TorchDispatchMode):
         if _torch.is_fake(tensor):
             raise CaptureError("it uses a tensor left over from another trace")
         if tensor.requires_grad:
-            raise CaptureError(
-                f"it uses a tensor of shape {tuple(tensor.shape)} that requires a gradient but "
-                "was reached neither as an input nor as an attribute of the model"
-            )
+            raise _unreached(tensor)
         cell = self._track(tensor, Cell(self.builder.constant(tensor, literal=False)))
         self._outside.add(cell)
         return cell
@@ -266,6 +275,13 @@ class Recorder(_torch.TorchDispatchMode):
     def _track(self, tensor: torch.Tensor, cell: Cell) -> Cell:
         self._cells[id(tensor)] = (tensor, cell, _place(tensor))
         return cell
+
+
+def _unreached(tensor: torch.Tensor) -> CaptureError:
+    return CaptureError(
+        f"it uses a tensor of shape {tuple(tensor.shape)} that requires a gradient but "
+        "was reached neither as an input nor as an attribute of the model"
+    )
 
 
 def _place(tensor: torch.Tensor) -> Hashable:

@@ -1,17 +1,102 @@
-"""Noticing parameters and buffers that each rank updates from its own rows."""
+"""Noticing parameters and buffers whose copies on the ranks come to differ."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from meshwright._torch import BatchNorm, version
+from meshwright._frames import user_line
+from meshwright._torch import BatchNorm, has_python_dispatch, version
+from meshwright.comm import job
+from meshwright.tensor.replicas import TOLERANCE, differ, fingerprint_of
+from meshwright.tensor.sharded import current_local, is_dense
+from meshwright.train.config.context import ParallelContext
+from meshwright.train.eager.rendezvous import Rendezvous
 from meshwright.train.layerwise import declared_layout
 from meshwright.train.store import Store
 
 Changes = dict[str, float]  # by name, the sum of each tensor that forward changed
+Shard = tuple[str, tuple[int, ...]]  # a parameter's name, and which part of it a rank holds
+
+_MOST_CALLS_UNCHECKED = 256
+_SAMPLE = 4096  # elements of each parameter
+_CPU_TOLERANCE = 1e-5  # its kernels repeat, so replicas that are treated alike stay equal
+
+
+class Replicas:
+    """Compares the ranks' copies of the parameters as training calls 2, 4, 8 and so on begin.
+
+    The fingerprints travel in a message that the call sends anyway, or in its claim.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        context: ParallelContext,
+        rendezvous: Rendezvous,
+        others: dict[str, Tensor],
+    ) -> None:
+        self._store, self._rendezvous, self._others = store, rendezvous, others
+        self._has_own_loss = not context._is_planned
+        self._calls, self._is_on = 0, rendezvous.ranks > 1
+        self.explained: set[str] = set()
+        """The parameters that have had another warning."""
+        rendezvous.compare = self._compare
+
+    def before_call(self) -> None:
+        self._rendezvous.fingerprints = None
+        if not (self._is_on and torch.is_grad_enabled()):
+            return
+        calls = self._calls = self._calls + 1
+        if calls > 1 and not (calls & (calls - 1) and calls % _MOST_CALLS_UNCHECKED):
+            copies = self._copies()
+            found = [fingerprint_of(each, _SAMPLE) for each in copies.values()]
+            found = [each.to(found[0].device) for each in found]  # to wait for the device once
+            values = torch.stack(found).tolist() if found else []
+            self._rendezvous.fingerprints = dict(zip(copies, values))
+
+    def _copies(self) -> dict[Shard, Tensor]:
+        """What this rank holds of each parameter, where another rank should hold the same."""
+        rank = job.rank()
+        found: dict[Shard, Tensor] = {(name, ()): each for name, each in self._others.items()}
+        for state in self._store.states:
+            storage, parameter = state.storage, state.parameter
+            if state.copies > 1 and rank in storage.mesh and not declared_layout(parameter):
+                place = enumerate(storage.mesh.coordinate(rank))
+                part = tuple(at for axis, at in place if axis not in storage.replica_axes)
+                found[state.name, part] = current_local(parameter)
+        return {
+            shard: each
+            for shard, each in found.items()
+            if shard[0] not in self.explained and _has_plain_values(each)
+        }
+
+    def _compare(self, everyones: list[dict[Shard, list[float]]]) -> None:
+        on_cpu = all(parameter.is_cpu for parameter in self._store.parameters)
+        first: dict[Shard, tuple[int, list[float]]] = {}
+        for rank, theirs in enumerate(everyones):
+            for shard, fingerprint in theirs.items():
+                other, expected = first.setdefault(shard, (rank, fingerprint))
+                if differ(fingerprint, expected, _CPU_TOLERANCE if on_cpu else TOLERANCE):
+                    self._is_on = False
+                    warnings.warn(self._warning(shard[0], other, rank), stacklevel=2)
+                    return
+
+    def _warning(self, name: str, first: int, second: int) -> str:
+        own_loss = (
+            " In this mode the loss and the results of torch.autograd.grad are each rank's own, so "
+            "average them before an update, a line search or a scheduler reads them."
+        )
+        return (
+            f"{name} differs between ranks {first} and {second} at the call at {user_line()}, so "
+            "they no longer train one model. Something between calls has changed it, or its "
+            "gradient, differently on each. Draw noise and new initial values from a generator "
+            "that is seeded alike on all ranks and used for nothing else, and run the last "
+            f"backward before optimizer.step() outside no_sync.{own_loss * self._has_own_loss}"
+        )
 
 
 class Drift:
@@ -43,8 +128,8 @@ class Drift:
     def compare(self, changes: Sequence[Changes]) -> list[str]:
         """The names of the tensors that have newly come to differ between the ranks."""
         names = dict.fromkeys(name for each in changes for name in each)
-        differ = (name for name in names if len({each.get(name) for each in changes}) > 1)
-        new = [name for name in differ if name not in self.drifting]
+        apart = (name for name in names if len({each.get(name) for each in changes}) > 1)
+        new = [name for name in apart if name not in self.drifting]
         self.drifting |= {name: self._tensors()[name] for name in new}
         return new
 
@@ -58,6 +143,10 @@ class Drift:
         named = {state.name: state.parameter for state in self._store.states if not state.is_cut}
         named |= dict(self._model.named_buffers())
         return {n: t for n, t in named.items() if id(t) not in skipped and not declared_layout(t)}
+
+
+def _has_plain_values(tensor: Tensor) -> bool:
+    return is_dense(tensor) and not (tensor.is_meta or has_python_dispatch(tensor))
 
 
 def _sums(tensors: dict[str, Tensor]) -> Changes:

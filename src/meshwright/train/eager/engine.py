@@ -19,6 +19,7 @@ from meshwright.comm.transport.calls import CollectiveError
 from meshwright.graph.structure import flatten
 from meshwright.mesh.mesh import Mesh
 from meshwright.train.config.context import ParallelContext
+from meshwright.train.eager.drift import Replicas
 from meshwright.train.eager.fused_loss import Heads, handed_out
 from meshwright.train.eager.layers import Recomputation
 from meshwright.train.eager.reducer import Reducer
@@ -27,6 +28,7 @@ from meshwright.train.eager.zero import Zero
 from meshwright.train.inputs.share import Share, tensors_in
 from meshwright.train.layerwise import data_ranks
 from meshwright.train.loss import NO_LOSS, LossFn, find_loss
+from meshwright.train.optimizers import watch_loss_fn
 from meshwright.train.store import Store
 
 
@@ -68,6 +70,8 @@ class Engine:
         self.reducer = Reducer(store, context, self.rendezvous)
         self.zero = Zero(model, store, context, self.rendezvous, self.reducer)
         self.reducer.after_backward = self.zero.end_backward
+        of_loss_fn = watch_loss_fn(loss_fn) if self.ranks > 1 else {}
+        self.replicas = Replicas(store, context, self.rendezvous, of_loss_fn)
         self._recomputations: dict[str, Recomputation] = {}
         self.heads = Heads(model, context)
         accumulates = context.grad_accumulation_step > 1

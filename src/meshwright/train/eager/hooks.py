@@ -3,12 +3,14 @@
 They belong to the parameters, so every use counts, whether or not it went through the model.
 """
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from meshwright._frames import user_line
 from meshwright._torch import hold_hooks, is_asked_for, running_node
 from meshwright.comm import job
 from meshwright.comm.collectives.collectives import all_reduce
@@ -30,6 +32,7 @@ class GradientHooks:
         take_reduced: Callable[[int, Tensor], None],
     ) -> None:
         self._store, self._is_planned = store, context._is_planned
+        self._warns_of_own_gradients = context.parallel_mode == "data_parallel"
         self._join_backward = join_backward
         self._take_local, self._take_reduced = take_local, take_reduced
         self._users: dict[int, tuple[Hooks, Hooks]] = {}
@@ -72,6 +75,15 @@ class GradientHooks:
         is_local = not isinstance(gradient, ShardedTensor) and job.world_size() > 1
         if is_local and (self._is_planned or isinstance(parameter, ShardedTensor)):
             gradient = all_reduce(gradient, "avg")  # as a program would give it
+        elif is_local and self._warns_of_own_gradients:
+            self._warns_of_own_gradients = False
+            warnings.warn(
+                f"In data_parallel mode torch.autograd.grad ({user_line()}) gives each rank the "
+                f"gradient of {self._store.states[index].name} from its own rows. For one "
+                "device's, call backward(), average it with mw.all_reduce(gradient, 'avg'), or use "
+                "auto_parallel mode",
+                stacklevel=2,
+            )
         return self.before_accumulation(index, gradient)
 
     def _divert(self, parameter: Tensor) -> None:

@@ -149,6 +149,7 @@ class LocalBatch:
         self._buffers_drift = True
         for name in self._drift.compare([reports[rank].changes for rank in engine.data_ranks]):
             self._warn(f"`{name}` is updated from")
+            engine.replicas.explained.add(name)
         engine.expect_backward(output)
         scale, value, total = self._weigh(report, reports)
         weight = total if self._averages or total is None else report.weight

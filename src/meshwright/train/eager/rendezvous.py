@@ -38,6 +38,8 @@ class Request(NamedTuple):
     """Equal on ranks that will communicate alike until backward ends. None if it cannot tell."""
     strayed: bool
     """Whether the layers gathered since the last meeting were not the ones that it needed."""
+    fingerprints: Any
+    """Those of its parameters, at the few calls that compare them."""
 
 
 class Rendezvous:
@@ -49,6 +51,9 @@ class Rendezvous:
         self.catch_up: Callable[[], bool] = lambda: False
         """Makes the collectives that are due before a meeting. Returns `Request.strayed`."""
         self.after_meeting: Callable[[Sequence[Request]], None] = lambda heard: None
+        self.fingerprints: Any = None
+        """These go along with each request, until all ranks' have arrived together."""
+        self.compare: Callable[[list[Any]], None] = lambda fingerprints: None
         self.meetings = 0
         """How many there have been, which is the same number on all ranks."""
         self.overlap = False
@@ -87,11 +92,12 @@ class Rendezvous:
         """
         mine = self._request(need, topic, message)._replace(filled=0)
         self.meetings += 1
-        self.overlap = mine.course is not None
+        self.overlap, self.fingerprints = mine.course is not None, None
         if self.ranks == 1:
             work()
         elif not if_all_claim(mine, work):
             self.meetings -= 1
+            self.fingerprints = mine.fingerprints
             return False
         self.after_meeting([mine])
         return True
@@ -117,7 +123,7 @@ class Rendezvous:
         if in_backward():
             nodes = [n for n in nodes if not hasattr(n, "next_functions") or will_run(n)]
         course = None if nodes or need is Need.GATHER else self.course
-        return Request(int(need), topic, message, self.filled(), course, strayed)
+        return Request(int(need), topic, message, self.filled(), course, strayed, self.fingerprints)
 
     def _exchange(self, need: Need, topic: Hashable, message: Any) -> list[Request]:
         mine = self._request(need, topic, message)
@@ -128,4 +134,7 @@ class Rendezvous:
         # Buckets start here, so that all ranks start them between the same two gathers.
         self.start_buckets(min(request.filled for request in heard))
         self.after_meeting(heard)
+        if all(request.fingerprints is not None for request in heard):
+            self.fingerprints = None
+            self.compare([request.fingerprints for request in heard])
         return heard
