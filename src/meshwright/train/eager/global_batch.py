@@ -145,7 +145,7 @@ class GlobalBatch:
         tensors, structure = flatten(result.output)
         parts = list(map(own, structure.paths, tensors))
         only_rows = bool(parts) and all(map(is_not, parts, tensors))
-        sizes = possible_sizes(structure, rows, only_rows)
+        sizes = possible_sizes(structure, rows or 0, only_rows)
         if (earlier := self._own_numbers.pop(call.kind, None)) is not None:
             same = {at for at, number in structure.numbers.items() if earlier.get(at) == number}
             self._no_sizes[call.kind] = same if share.rows != rows else set()
