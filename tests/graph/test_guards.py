@@ -864,13 +864,12 @@ def test_guards_hold_on_sharded_parameters_and_keep_no_tensor_alive(mode):
     def run():
         model, batch = llama(num_hidden_layers=1), CASES["llama"].batch(2)
         guards = captured(model, batch).guards
-        originals = [weakref.ref(parameter) for parameter in model.parameters()]
+        wholes = {name: weakref.ref(p.untyped_storage()) for name, p in model.named_parameters()}
         sharding = {"enable_parallel_optimizer": True, "parallel_optimizer_threshold": 0}
         wrapped = mw.parallelize(model, batch, parallel_mode=mode, **sharding)
         wrapped.step(**batch)
         gc.collect()  # the wrapper's own cycles
-        kept = {id(parameter) for parameter in model.parameters()}
-        replaced = [each() for each in originals if id(each()) not in kept]
-        return guards.failure(), bool(replaced), [each for each in replaced if each is not None]
+        cut = [name for name, p in model.named_parameters() if isinstance(p, mw.ShardedTensor)]
+        return guards.failure(), bool(cut), [name for name in cut if wholes[name]() is not None]
 
     assert mw.simulate(run, 2) == [(None, True, [])] * 2
