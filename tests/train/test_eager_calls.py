@@ -70,6 +70,9 @@ LOSSES |= {
     "branch on a remainder": lambda m, s, y: s.mean() if len(s) % 2 else s.square().mean(),
     "at least one": lambda m, s, y: s.square().sum() / max(1, len(y[(y == 0) | (y == 1)])),
     "several": lambda m, s, y: s.mean() * (2 if len(y[(y == 0) | (y == 1)]) > 1 else 3),
+    "first picked": lambda m, s, y: s[y < 0][:2].sum(),
+    "capacity": lambda m, s, y: s[torch.where(y < 0)[0][:2]].sum(),
+    "neighbours": lambda m, s, y: (s[y < 0][1:] * s[y < 0][:-1]).sum(),
     "even rows": lambda m, s, y: s.mean() if len(s) % 2 == 0 else s.square().mean(),
     "labels times len": lambda m, s, y: (s[:, 0] * (y.clamp(min=0) * len(y))).mean(),
     "ranks of labels": lambda m, s, y: (s[:, 0] * y.argsort(stable=True).argsort()).mean(),
@@ -87,7 +90,7 @@ NOT_JOINED = {
     *("left sorted", "sorted labels", "every other row", "reversed"),
     *("table of rows", "branch on a remainder", "even rows", "labels times len"),
     *("ranks of labels", "number of classes", "renumbered", "class sizes"),
-    *("at least one", "several"),
+    *("at least one", "several", "first picked", "capacity", "neighbours"),
 }
 
 
@@ -120,6 +123,47 @@ def test_any_loss_in_micro_batches(name):
         return model.step(**split(BATCH, (6, 2))), gradients_of(model)
 
     assert_close(mw.simulate(train, 2), [one_device(Scored(LOSSES[name]), BATCH)] * 2)
+
+
+def picked(scores, y):
+    return scores[y == 2].square()
+
+
+CHANGING = {
+    "dim": (1, 0, lambda m, s, y: s.softmax(m.setting).square().mean()),
+    "dims": ((1,), (0, 1), lambda m, s, y: s.square().sum(m.setting).sqrt().mean()),
+    "reduction": (
+        "none",
+        "mean",
+        lambda m, s, y: torch.nn.CrossEntropyLoss(reduction=m.setting)(s, y).mean(),
+    ),
+    "slice": (None, 3, lambda m, s, y: s[: m.setting].square().mean()),
+    "count or 1": (0, 0, lambda m, s, y: picked(s, y).sum() / (len(picked(s, y)) or 1)),
+    "largest of": (0, 0, lambda m, s, y: picked(s, y).sum() / max((y == 2).sum(), 1)),
+}
+
+
+@pytest.mark.parametrize("name", CHANGING)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_line_that_comes_to_do_something_else_is_watched_again(name):
+    before, after, loss = CHANGING[name]
+    batches = [BATCH | {"y": torch.tensor([0, y, 0, 1, 1, 0, y, 0])} for y in (1, 1, 2)]
+
+    def train(model, share):
+        found = []
+        for setting, batch in zip((before, before, after), batches):
+            model.setting = setting
+            model.zero_grad()
+            model(**share(batch)).backward()
+            found.append(gradients_of(model))
+        return found
+
+    def main():
+        model = Uncapturable(loss)
+        model.setting = before
+        return train(mw.parallelize(model, mine(batches[0])), mine)
+
+    assert_close(mw.simulate(main, 2), [train(Scored(loss), dict)] * 2)
 
 
 def seeded(build):

@@ -42,7 +42,9 @@ def is_local(graph: Graph, candidate: Value, rows: Collection[Value]) -> bool:
             if picked == node.rule.inputs[0][along]:
                 return True
         if not numbers.isdisjoint(node.inputs):
-            numbers.update(v for v in node.results if not v.dtype.is_floating_point)
+            # The order of a sort numbers the rows, but is not made of the input's numbers.
+            made = node.results[:1] if node.name in ("sort", "topk") else node.results
+            numbers.update(v for v in made if not v.dtype.is_floating_point)
     return False
 
 

@@ -77,3 +77,15 @@ def keeps_all_by_chance(item: Any, own: int, total: int) -> bool:
     if any(type(each) not in (int, type(None)) for each in (item.start, item.stop, item.step)):
         return False
     return len(range(own)[item]) == own and len(range(total)[item]) < total
+
+
+def cuts_by_position(item: slice, is_float: bool, may_be_data: bool) -> bool:
+    """Whether a slice of picked entries keeps the first few, or shifts them against each other.
+
+    A walk over the runs of sorted entries names both ends, and takes them from the data.
+    Integers are shifted to turn offsets into lengths.
+    """
+    if item.start is None and isinstance(item.stop, int):
+        return is_float or int.__index__(item.stop) > 0
+    is_fixed = type(item.start) is int and type(item.stop) in (int, type(None))
+    return is_float and is_fixed and (item.stop is None or not may_be_data)

@@ -33,6 +33,7 @@ _ARITHMETIC |= {"to", "type", "type_as", "pow", "rpow", "copy", "lerp", "fill"}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "bool"}
 _SIZED = {"zeros", "ones", "empty", "full", "rand", "randn", "randint", "arange", "expand"}
 _SIZED |= {"new_zeros", "new_ones", "new_empty", "new_full", "repeat", "tile", "broadcast_to"}
+TAKE_SIZES = _SIZED | {"view", "reshape"}
 
 
 class Counting:
@@ -117,6 +118,8 @@ class Counting:
                 # Unwatched, `max(count, 1)` would pass for a count on a rank where it is 0.
                 self.is_ambiguous |= value.total is None
             elif name in SCALES and type(value) in (int, float) and any(map(self.tag, others)):
+                # In `len(picked) or 1`, a later count of 1 would look the same.
+                self.is_ambiguous |= value == 1 and self.escapes.has_tested_zero
                 self._numbers.require_no_count(value, self.tag(others[0]) is Other.TOTAL, frame)
         return tuple(found)
 
@@ -168,9 +171,15 @@ class Counting:
         Libraries are exempt: they work in chunks, and are written for any number of rows.
         """
         tensor, rows, own = args[0], self.tags[args[0]], self._rows
-        if not (is_users(frame.f_code) and rows.main and tensor.is_floating_point()):
+        if not (is_users(frame.f_code) and rows.main):
             return
         taken, length = chance.taken_of_rows(name, args, kwargs, rows.dim), tensor.shape[rows.dim]
+        if rows.is_picked and name.endswith("item") and isinstance(taken, slice):
+            from_data = self._numbers.is_exposed(frame)
+            if chance.cuts_by_position(taken, tensor.is_floating_point(), from_data):
+                self.escapes.complain("a slice keeps some of what was picked of the rows")
+        if not tensor.is_floating_point():
+            return
         if not rows.in_order:
             if isinstance(taken, slice) and taken.step not in (None, 1):
                 self.escapes.complain("a slice steps through what was picked of the rows")

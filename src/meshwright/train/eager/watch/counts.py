@@ -31,6 +31,8 @@ class Escapes:
     """Counts that became plain integers, as `int(x.shape[0])` makes them."""
     sizes: set[float] = field(default_factory=set)
     """Sizes that may have been made of the largest value in this rank's rows."""
+    has_tested_zero: bool = False
+    """Whether the user's code has found a count of picked rows to be zero."""
     problem: str | None = None
 
     def complain(self, what: str) -> None:
@@ -70,6 +72,10 @@ class Count(DerivedInt):
 
     total: int | None
     """That sum, if the number of rows alone tells it."""
+
+    def __bool__(self) -> bool:
+        _note_test(self, sys._getframe(1).f_code)
+        return int.__bool__(self)
 
     def __float__(self) -> float:
         if is_user_file(sys._getframe(1).f_code.co_filename):
@@ -139,6 +145,11 @@ def _arithmetic(function: Callable[[Any, Any], Any], reflected: bool) -> Callabl
     return method
 
 
+def _note_test(number: Any, code: CodeType) -> None:
+    if not _plain(number) and file_owner(code.co_filename) is Owner.USER:
+        number.escapes.has_tested_zero = True
+
+
 def _branched(number: Derived, code: CodeType) -> None:
     if file_owner(code.co_filename) is Owner.USER:
         number.escapes.complain("the model branches on a count over the rows")
@@ -168,6 +179,7 @@ def _comparison(function: Callable[[Any, Any], bool]) -> Callable[..., Any]:
         if not isinstance(other, int | float):
             return NotImplemented
         result, frame = function(_plain(self), _plain(other)), sys._getframe(1)
+        _note_test(self, frame.f_code)
         if _is_a_branch(self, function, other, frame):
             total = getattr(self, "total", None)
             if total is None or function(total, other) != result:

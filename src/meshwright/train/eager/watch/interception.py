@@ -33,6 +33,7 @@ Function = Callable[..., Any]
 Site = tuple[int, int, Function]  # the caller's code and line, and what it calls
 
 TALLY = "tally"
+_MOST_DIMS = 6
 
 
 class Action(NamedTuple):
@@ -52,11 +53,11 @@ NOTHING = Action()
 class Sites:
     """What watching has found out about one kind of call."""
 
-    acts: dict[Site, bool] = field(default_factory=dict)
-    """Whether any call from this site needs an action."""
+    acts: dict[Site, bool | set[Hashable]] = field(default_factory=dict)
+    """Whether any call from this site needs an action. A set has the `settings` that need none."""
     actions: dict[Hashable, Action] = field(default_factory=dict)
     """By the whole stack, since one helper may serve rows and weights alike, and by the
-    function's `training` argument."""
+    function's `settings`."""
     outputs: dict[Hashable, int | str] = field(default_factory=dict)
     """By an output's path: its row dim, or the op that joins it."""
     probed: set[Hashable] = field(default_factory=set)
@@ -94,8 +95,27 @@ def caller() -> FrameType:
     return frame.f_back.f_back if frame.f_code is FORWARDS_TO_MODES else frame  # type: ignore[union-attr, return-value]
 
 
-def action_key(stack: Hashable, kwargs: Any) -> Hashable:
-    return stack, bool(kwargs and kwargs.get("training"))
+def settings(args: Sequence[Any], kwargs: Any) -> Hashable:
+    """What a function's arguments say of its work, such as a dim, a reduction or a flag.
+
+    A model may take those from an attribute or from its data, and so change what a line does.
+    Numbers too large to be a dim count by their type alone, since sizes change all the time.
+    """
+    found = tuple(map(_setting, args))
+    return (found, *kwargs, *map(_setting, kwargs.values())) if kwargs else found
+
+
+def _setting(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return Tensor
+    if isinstance(value, int):
+        number = int.__index__(value)
+        return number if -_MOST_DIMS <= number <= _MOST_DIMS else int
+    if isinstance(value, tuple | list):
+        return tuple(map(_setting, value)) if len(value) <= _MOST_DIMS else list
+    if isinstance(value, slice):
+        return slice, _setting(value.start), _setting(value.stop), _setting(value.step)
+    return value if isinstance(value, str) else float if isinstance(value, float) else type(value)
 
 
 class Interceptor(TorchFunctionMode):
@@ -130,8 +150,11 @@ class Interceptor(TorchFunctionMode):
         acts = self._acts.get(site)
         if acts is False or self.is_new_path or self.problem:
             return function(*args, **kwargs) if kwargs else function(*args)
+        given = settings(args, kwargs)
+        if type(acts) is set and given in acts:
+            return function(*args, **kwargs) if kwargs else function(*args)
         stack, checkpoints = self._stack(frame, function)
-        if (action := self.sites.actions.get(action_key(stack, kwargs))) is None:
+        if (action := self.sites.actions.get((stack, given))) is None:
             self.is_new_path, action = True, NOTHING
             self.on_new_path()
         self._entry = Entry(action, self.draws.count, [])

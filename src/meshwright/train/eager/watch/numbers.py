@@ -73,6 +73,9 @@ class Numbers:
         if is_users(frame.f_code):
             self._exposed.add(frame.f_code)
 
+    def is_exposed(self, frame: FrameType) -> bool:
+        return frame.f_code in self._exposed
+
     def passed(
         self, name: str, args: Any, kwargs: Any, result: Tensor, has_rows: bool, frame: FrameType
     ) -> None:

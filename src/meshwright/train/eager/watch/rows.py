@@ -35,6 +35,8 @@ class RowDim(NamedTuple):
     """False for an input with a number of rows of its own, such as image patches."""
     index_only: bool = False
     """Whether its values hold for this rank alone, as row numbers that start at its first do."""
+    is_picked: bool = False
+    """Whether the data chose its entries or their order, and not just a concatenation."""
     is_sorted: bool = False
     """Whether its entries stand where a sort put them, which depends on the other rows."""
 
@@ -158,7 +160,7 @@ def _by_rule(
         places = [(at, dim, f) for at, dim in enumerate(dims or ()) for f in dim if f in held]
         needs_all = any(f in rule.whole or (f in rule.exchanges and places) for f in held)
         if name == "cat" and needs_all and all(each.dim == rows.dim for _, _, each in rowed):
-            tags.append(_picked(result, rows.dim, rows))
+            tags.append(_picked(result, rows.dim, rows, by_data=False))
         elif name in _PIECES and result.shape == first.shape:
             tags.append(rows)
         elif name in _PUTS and not places:
@@ -195,7 +197,9 @@ def _pieces(name: str, args: Sequence[Any], rows: RowDim, out: list[Tensor]) -> 
         return [] if name == "slice" else [Other.LOCAL] * len(out)
     if not rows.in_order:  # such as the tokens that go to one expert
         whole = name not in ("select", "unbind")
-        return [_picked(each, rows.dim, rows) if whole else Other.LOCAL for each in out]
+        return [
+            _picked(each, rows.dim, rows, by_data=False) if whole else Other.LOCAL for each in out
+        ]
     if rows.outer != 1 or any(each.numel() * rows.size != source.numel() for each in out):
         return []
     start = (args[2] or 0) if name in ("select", "slice") and len(args) > 2 else 0
@@ -232,10 +236,13 @@ def _broadcast(rowed: Iterable[tuple[int, Tensor, RowDim]], result: Tensor) -> T
     return max(moved, key=lambda rows: (rows.in_order, rows.main), default=Other.LOCAL)
 
 
-def _picked(result: Tensor, dim: int, rows: RowDim, is_sorted: bool = False) -> Tag:
+def _picked(
+    result: Tensor, dim: int, rows: RowDim, by_data: bool = True, is_sorted: bool = False
+) -> Tag:
     if not result.ndim:
         return Other.LOCAL
-    return RowDim(dim, result.shape[dim], in_order=False, main=rows.main, is_sorted=is_sorted)
+    order = {"in_order": False, "is_picked": by_data or rows.is_picked, "is_sorted": is_sorted}
+    return RowDim(dim, result.shape[dim], main=rows.main)._replace(**order)
 
 
 def _reshaped(
@@ -297,7 +304,8 @@ def _picks(name: str, args: Sequence[Any], given: Tagged, result: Tensor) -> Tag
         if tag is None and rows.main and source.is_floating_point():
             raise RowsMeet  # a mask that knows the rows by their numbers
         is_sorted = isinstance(tag, RowDim) and tag.is_sorted
-        return _picked(result, at, rows, is_sorted) if span or name == "gather" else Other.LOCAL
+        is_entries = span or name == "gather"
+        return _picked(result, at, rows, is_sorted=is_sorted) if is_entries else Other.LOCAL
     numbers = torch.arange(source.shape[rows.dim], device=index.device)
     along = tag.dim if isinstance(tag, RowDim) else 0
     if not index.ndim or index.shape[along] != len(numbers):

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from meshwright._torch import in_custom_function
 from meshwright.rules.operands import flat_outputs
@@ -18,7 +17,7 @@ from meshwright.train.eager.opaque import ROW_BY_ROW
 from meshwright.train.eager.rendezvous import Need
 from meshwright.train.eager.watch import backward, reductions
 from meshwright.train.eager.watch.chance import INDEXING
-from meshwright.train.eager.watch.counting import Counting, sizes_in
+from meshwright.train.eager.watch.counting import TAKE_SIZES, Counting, sizes_in
 from meshwright.train.eager.watch.counts import (
     Count,
     Derived,
@@ -34,9 +33,10 @@ from meshwright.train.eager.watch.interception import (
     Entry,
     Function,
     Interceptor,
+    Site,
     Sites,
-    action_key,
     caller,
+    settings,
 )
 from meshwright.train.eager.watch.numbers import ADDS, FROM_DATA, SCALES, Numbers, changed, is_users
 from meshwright.train.eager.watch.rows import Other, PartialOverRows, RowDim, Tag, is_local
@@ -119,16 +119,25 @@ class Watch(Interceptor):
         site = id(frame.f_code), frame.f_lineno, function
         self._entry = self._entry._replace(action=action)
         self._log(site, checkpoints)
-        # The user's own flag may turn a frozen batch norm on. A module's is in the call's kind.
-        may_act = function is functional.batch_norm and is_users(frame.f_code)
-        self._acts[site] = self._acts.get(site, False) or action != NOTHING or may_act
-        key = action_key(stack, kwargs)
+        key = stack, settings(args, kwargs)
+        self._note_site(site, frame, key[1], action)
         known = self.sites.actions.setdefault(key, action)
         both_draw = bool(known.draws and action.draws)
         self.is_ambiguous |= known[:2] != action[:2] or (both_draw and known != action)
         if action.draws:  # a rate of zero draws nothing, which is no contradiction
             self.sites.actions[key] = action
         return result
+
+    def _note_site(self, site: Site, frame: FrameType, given: Hashable, action: Action) -> None:
+        """Settings are compared in the user's code, and where a loss module hands on its own."""
+        name, known = getattr(site[2], "__name__", ""), self._acts.get(site)
+        is_loss = any(word in name for word in ("loss", "entropy", "softmax", "kl_div"))
+        if known is True or action != NOTHING:
+            self._acts[site] = True
+        elif is_loss or (is_users(frame.f_code) and name not in TAKE_SIZES):
+            self._acts[site] = (known or set()) | {given}
+        else:
+            self._acts[site] = False
 
     def _watch(
         self, function: Function, args: Any, kwargs: Any, frame: FrameType
