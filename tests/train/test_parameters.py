@@ -9,7 +9,13 @@ import pytest
 import torch
 from torch import nn, optim
 from torch.nn import functional as F
-from torch.nn.utils import clip_grad_norm_, parameters_to_vector, vector_to_parameters
+from torch.nn.utils import (
+    clip_grad_norm_,
+    parameters_to_vector,
+    parametrizations,
+    parametrize,
+    vector_to_parameters,
+)
 
 import meshwright as mw
 from tests.parallel import assert_close, mine
@@ -265,3 +271,86 @@ def test_autograd_grad_in_data_mode_says_whose_gradient_it_gives():
         torch.autograd.grad(model(**mine(rows())), list(model.parameters()))
 
     assert ["torch.autograd.grad" in each for each in recorded(run)[1]] == [True] * 2
+
+
+def trained(model, steps=2):
+    optimizer = optim.SGD(model.parameters(), 0.5)
+    for step in range(steps):
+        backward(model, step)
+        optimizer.step()
+        optimizer.zero_grad()
+    return mw.full_state_dict(model)
+
+
+def with_shared_memory():
+    model = Net()
+    first, second = (layer[0] for layer in model.layers)
+    second.weight = nn.Parameter(first.weight.t())
+    second.views = [first.bias.detach()[1:]]
+    second.register_forward_hook(lambda layer, _, output: output + layer.views[0].sum())
+    return model
+
+
+@whole
+def test_parameters_that_share_memory_stay_whole(options):
+    check(lambda parallelize: trained(parallelize(with_shared_memory())), options | CUT)
+
+
+def test_shared_memory_that_stages_must_cut_is_named():
+    with pytest.warns(UserWarning, match=r"layers.0.0.weight shares memory with layers.1.0.weight"):
+        mw.simulate(lambda: mw.parallelize(with_shared_memory(), mine(rows()), **STAGES) and 0, 2)
+
+
+def test_parts_of_one_storage_that_do_not_overlap_are_sharded():
+    def main():
+        model = Net()
+        first, second = (layer[0] for layer in model.layers)
+        first.weight.data, second.weight.data = torch.ones(4, 8).chunk(2, dim=1)
+        first.bias.data, second.bias.data = torch.ones(8).chunk(2)
+        model.listed = [first.weight]
+        nn.utils.spectral_norm(second)
+        model = mw.parallelize(model, **DATA, **CUT)
+        return all(isinstance(each, mw.ShardedTensor) for each in model.parameters())
+
+    assert mw.simulate(main, 2) == [True, True]
+
+
+def test_a_subclass_of_parameter_that_is_sharded_is_named():
+    class Slow(nn.Parameter):
+        pass
+
+    def main():
+        model = Net()
+        model.layers[0][0].bias = Slow(torch.ones(4))
+        mw.parallelize(model, **DATA, **CUT)
+
+    with pytest.warns(UserWarning, match=r"layers.0.0.bias is a Slow.*test_parameters.py"):
+        mw.simulate(main, 2)
+
+
+@whole
+def test_parametrizations_come_and_go_on_sharded_parameters(options):
+    def script(parallelize):
+        model = Net()
+        first, second = (layer[0] for layer in model.layers)
+        parametrizations.spectral_norm(first)
+        model = parallelize(model)
+        trained(model, 1)
+        parametrize.remove_parametrizations(first, "weight")
+        parametrize.register_parametrization(second, "weight", nn.Tanh())
+        trained(model, 1)
+        parametrize.remove_parametrizations(second, "weight")
+        return trained(model, 1)
+
+    check(script, options | CUT)
+
+
+def test_a_parametrization_is_removed_from_a_stage():
+    def script(parallelize):
+        model = Net()
+        parametrize.register_parametrization(layer := model.layers[1][0], "weight", nn.Tanh())
+        trained(model := parallelize(model), 1)
+        parametrize.remove_parametrizations(layer, "weight")
+        return mw.full_state_dict(model)
+
+    check(script, STAGES)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from meshwright._frames import user_line
 from meshwright._torch import OpOverload, direct, op_schema, view_base, written_arguments
 from meshwright.rules.rule import Operand
 from meshwright.rules.variants import pure_variant
@@ -204,10 +205,25 @@ def change_shape(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
     if op is aten.resize_.default or op is aten.resize_as_.default:
         shape = args[1].shape if isinstance(args[1], torch.Tensor) else args[1]
         return _resize(tensor, torch.Size(shape))
+    if op is aten.set_.source_Tensor and getattr(tensor, "_is_weight", False):
+        return _set_weight(tensor, args[1])
     raise RuntimeError(
         f"{op} replaces a tensor's storage, and a ShardedTensor has no one storage; "
         "use copy_ to write values, or assign to .data"
     )
+
+
+def _set_weight(weight: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """`torch.nn.utils.parametrize` gives a parameter new values by `set_`."""
+    if source.shape != weight.shape:
+        raise RuntimeError(
+            f"{user_line()} sets a sharded parameter of shape {list(weight.shape)} to a tensor of "
+            f"shape {list(source.shape)}, as a parametrization that changes the shape does. "
+            "Register it before parallelize; to remove it, load mw.full_state_dict(model) into a "
+            "plain model and remove it there"
+        )
+    weight.data = source
+    return weight
 
 
 def _resize(tensor: torch.Tensor, shape: torch.Size) -> torch.Tensor:

@@ -15,6 +15,7 @@ from meshwright.comm import job
 from meshwright.comm.objects import all_gather_object, broadcast_object
 from meshwright.comm.trace import Label
 from meshwright.tensor.sharded import ShardedTensor, is_dense
+from meshwright.train.aliases import aliased_parameters
 from meshwright.train.config.context import ParallelContext, warn_of_idle_options
 from meshwright.train.layerwise import declared_layout, replicas
 
@@ -90,6 +91,7 @@ def _describe(model: nn.Module, context: ParallelContext) -> tuple[list[str], st
         extent = declared_layout(tensor) or tuple(tensor.shape)
         frozen = ", frozen" if isinstance(tensor, nn.Parameter) and not tensor.requires_grad else ""
         facts.append(f"{name} ({extent}, {tensor.dtype}, {tensor.device.type}{frozen})")
+    facts += [f"{name} sharing its memory" for name in sorted(aliased_parameters(model))]
     return facts, _misfit(model, context)
 
 

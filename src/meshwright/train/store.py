@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import warnings
 from collections.abc import Mapping
 from itertools import chain
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from meshwright._frames import user_line
 from meshwright._torch import NormBase, tensor_tables
 from meshwright.comm import job
 from meshwright.graph.layers import layer_of, layers
@@ -19,6 +21,7 @@ from meshwright.layout.split import Axis, Cut, Split
 from meshwright.mesh.mesh import Mesh
 from meshwright.tensor.sharded import ShardedTensor
 from meshwright.tensor.stages import note_stage
+from meshwright.train.aliases import aliased_parameters
 from meshwright.train.config.context import ParallelContext
 from meshwright.train.layerwise import replicas
 from meshwright.train.optimizers import shard_parameter, watch_optimizers
@@ -73,6 +76,7 @@ class Store:
     ) -> None:
         """Leaves each parameter that is to be cut with only this rank's shard."""
         self._model, self._context = model, context
+        _warn_of_what_sharding_loses(model, states)
         for state in states:
             _place(state)
         self._take(states)
@@ -139,11 +143,14 @@ def replica_states(
     """The state of each parameter, cut over its replicas as the options say."""
     states, layer_names = [], layers(model)
     meshes: dict[object, Mesh] = {}
+    aliased = aliased_parameters(model) if may_cut and context.enable_parallel_optimizer else {}
     for name, parameter in model.named_parameters():
         group, ranks = replicas(parameter, job.rank(), job.world_size())
         if context.parallel_mode == "stand_alone":
             ranks = (job.rank(),)
-        pieces = _pieces(name, parameter, len(ranks), context) if may_cut else 1
+        pieces = (
+            _pieces(name, parameter, len(ranks), context) if may_cut and name not in aliased else 1
+        )
         if (ranks, pieces) not in meshes:
             meshes[ranks, pieces] = _replica_mesh(ranks, pieces)
         mesh, owner = meshes[ranks, pieces], name.rpartition(".")[0]
@@ -179,6 +186,29 @@ def compute_dtypes(model: nn.Module, param_dtype: torch.dtype | None) -> dict[st
         for name, p in model.named_parameters()
         if param_dtype and p.is_floating_point() and p.dtype != param_dtype and id(p) not in exempt
     }
+
+
+def _warn_of_what_sharding_loses(model: nn.Module, states: list[ParameterState]) -> None:
+    cut = [s for s in states if s.is_cut and not isinstance(s.parameter, ShardedTensor)]
+    aliased = aliased_parameters(model) if cut else {}
+    if names := [state.name for state in cut if state.name in aliased]:
+        more = f" (as for {len(names) - 1} more)" if len(names) > 1 else ""
+        warnings.warn(
+            f"{names[0]} shares memory with {aliased[names[0]]}, but parallelize ({user_line()}) "
+            f"must shard it, so updates of one no longer reach the other{more}. Tie weights by "
+            "assigning the Parameter itself, as in `b.weight = a.weight`, and take views such as "
+            "`.t()` or `.detach()` inside forward",
+            stacklevel=2,
+        )
+    for kind, name in {type(state.parameter): state.name for state in reversed(cut)}.items():
+        if kind not in (nn.Parameter, Tensor):
+            warnings.warn(
+                f"{name} is a {kind.__name__}, but parallelize ({user_line()}) makes it a "
+                f"ShardedTensor, which lacks that class's methods and fails `isinstance(p, "
+                f"{kind.__name__})`. Choose such parameters before parallelize, or use an "
+                "nn.Parameter and mark it with an attribute, which stays",
+                stacklevel=2,
+            )
 
 
 def _place(state: ParameterState) -> None:

@@ -240,7 +240,8 @@ def choose_plan(
     )
     parameters = [(name, value.shape, value.dtype) for name, value in graph.parameters.items()]
     ranks = mesh and mesh.ranks.tolist()
-    cache_key = graph.fingerprint(), parameters, rows, ranks, mesh, config.layouts, shard
+    whole = planning.kept_whole(config, context)
+    cache_key = graph.fingerprint(), parameters, rows, ranks, mesh, config.layouts, shard, whole
     plan = on_first_rank(partial(planning.find_plan, batches, tasks, context, cluster, cache_key))
     found = tasks(graph, plan.pipeline_stages)
     chosen = next((task for task in found if task.mesh == plan.mesh), found[0])

@@ -30,6 +30,7 @@ from meshwright.search.planner import collector_paused
 from meshwright.search.problem.duties import Duty
 from meshwright.search.problem.task import Demands, Task
 from meshwright.search.schedule.pipeline_order import stage_mesh
+from meshwright.train.aliases import aliased_parameters
 from meshwright.train.config.context import ParallelContext, resolve_context, warn_of_idle_options
 from meshwright.train.config.keywords import ContextOptions
 from meshwright.train.eager.buckets import plan_buckets
@@ -291,11 +292,12 @@ def tasks(
         queued=_QUEUED[context.communi_parallel_mode],
         attention_kernels=tuple(name for name, is_on in _ATTENTION.items() if is_on()),
     )
-    found = []
+    found, whole = [], kept_whole(config, context) if stages == 1 else []
     for each in meshes:
         own = duties.get(each, ())
         axes = _storage_axes(each, constraints, own, context.optimizer_weight_shard_size)
-        pinned = dict(constraints)
+        pinned = {name: Sharding.replicated(each, graph.parameters[name].shape) for name in whole}
+        pinned |= constraints
         for name, constraint in constraints.items():
             if sharded and config.model.get_parameter(name).nbytes >= demands.storage_threshold:
                 pinned[name] = cut_over(
@@ -308,6 +310,13 @@ def tasks(
         found.append(replace(task, duties=own))
     graph = forms_of(found[0])[0].graph
     return [replace(task, graph=graph) for task in found]
+
+
+def kept_whole(config: CaptureConfig, context: ParallelContext) -> list[str]:
+    """The parameters that share memory, unless the user's own choices may need them split."""
+    if context.strategy_ckpt_load_file or (context.degrees and context.degrees.splits_model):
+        return []
+    return sorted(aliased_parameters(config.model))
 
 
 def _meshes(named: list[Mesh], context: ParallelContext, cluster: Cluster, size: int) -> list[Mesh]:
