@@ -97,6 +97,52 @@ def test_other_losses_are_weighted_by_rows_or_by_their_own_count(call):
     assert_like_one_device(Regression, {"x": x, "mask": torch.ones(5, 4).tril()}, 2, call)
 
 
+MASKED = {
+    "product": lambda e, m: (e.sum(1) * m).sum() / m.sum().clamp(min=1),
+    "where": lambda e, m: torch.where(m, e.sum(1), 0).sum() / max(1, m.sum().item()),
+    "fill": lambda e, m: e.sum(1).masked_fill(~m, 0).sum() / m.sum().clamp(min=1),
+    "index": lambda e, m: e[m].sum() / m.sum().clamp(min=1),
+    "ignored": lambda e, m: (
+        F.cross_entropy(e, torch.where(m, 1, -100), reduction="sum") / m.sum().clamp(min=1)
+    ),
+    "mean": lambda e, m: e.sum(1)[m].mean(),
+    "mse": lambda e, m: F.mse_loss(e[m], torch.ones_like(e[m])),
+}
+
+
+class Masked(Regression):
+    def __init__(self, loss):
+        super().__init__()
+        self.loss = loss
+
+    def forward(self, x, mask):
+        return self.loss(self.layer(x).square(), mask) + self.layer.weight.square().mean()
+
+
+def masked_rows(*kept):
+    mask = torch.tensor([row in kept for row in range(8)])
+    return {"x": torch.arange(24.0).view(8, 3).sin(), "mask": mask}
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_masked_losses_are_weighted_by_what_the_mask_keeps(name):
+    build = lambda: Masked(MASKED[name])  # noqa: E731
+    assert_like_one_device(build, masked_rows(0, 4, 5, 6), 2, "ordinary")
+    assert_like_one_device(build, masked_rows(5), 2, "ordinary")
+    assert_like_one_device(build, masked_rows(2, 6, 7), 2, grad_accumulation_step=2)
+    if name not in ("mean", "mse"):
+        assert_like_one_device(build, masked_rows(), 2, grad_accumulation_step=2)
+
+
+def test_a_count_that_may_have_been_clamped_is_reported():
+    def main():
+        loss = lambda y, x: (y - y).sum() / torch.tensor(0).clamp(min=1)  # noqa: E731
+        data_parallel(nn.Linear(3, 4), loss_fn=loss).step(torch.ones(2, 3))
+
+    with pytest.warns(UserWarning, match="may be a clamped 0"):
+        mw.simulate(main, 2)
+
+
 def test_a_loss_from_outside_is_averaged_over_ranks_and_gradients_add_up():
     x = torch.arange(12.0).view(4, 3).sin()
 

@@ -1,6 +1,7 @@
 """Finding the loss in a model's output, and how many labels it is a mean over."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -23,6 +24,22 @@ NO_LOSS = (
 _MEAN_REDUCTION = 1
 _SUMS = ("SumBackward0", "SumBackward1", "NllLossBackward0", "NllLoss2DBackward0")
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "ToCopy", "Clone", "Alias")
+_MEANS = ("MeanBackward0", "MeanBackward1")
+_ENTRYWISE_LOSSES = frozenset(
+    f"{name}Backward0"
+    for name in (
+        "MseLoss",
+        "SmoothL1Loss",
+        "HuberLoss",
+        "SoftMarginLoss",
+        "BinaryCrossEntropy",
+        "BinaryCrossEntropyWithLogits",
+    )
+)
+_PICKS = ("IndexBackward0", "IndexSelectBackward0", "MaskedSelectBackward0")
+_NEAR = 8  # how many ops behind a sum or a mean its mask is looked for, at every step
+# The count of a clamped mean over nothing. With 0, a batch without any labels would give 0 / 0.
+_NEXT_TO_NOTHING = 1e-9
 
 
 def find_loss(
@@ -45,13 +62,14 @@ def find_loss(
     return loss
 
 
-def label_counts(loss: Tensor) -> list[Scalar]:
+def label_counts(loss: Tensor, rows: int | None, in_doubt: Callable[[], None]) -> list[Scalar]:
     """The different divisors of the means that `loss` is made of, read from its autograd graph.
 
     A mean cross-entropy records the total weight of its valid labels. Failing that, a mean
-    written as `masked.sum() / count` shows its count. A single count stays on its device.
+    written as `masked.sum() / count` shows its count, and `x[mask].mean()` has it as a size. A
+    single count stays on its device. `in_doubt` is called if a count of 1 may be a clamped 0.
     """
-    cross_entropies, quotients = [], []
+    cross_entropies, quotients, means = [], [], []
     for node in autograd_nodes([loss.grad_fn], _is_arithmetic):
         kind = node.name()
         if kind.startswith("NllLoss") and saved_by_node(node, "reduction") == _MEAN_REDUCTION:
@@ -59,10 +77,77 @@ def label_counts(loss: Tensor) -> list[Scalar]:
         elif kind == "DivBackward0":
             (above, _), (below, _) = node.next_functions
             if below is None and above.name() in _SUMS:
-                quotients.append(scalar(saved_by_node(node, "other")))
-                node.register_hook(partial(_nothing_if_empty, quotients[-1]))
+                divisor = saved_by_node(node, "other")
+                count = scalar(divisor)
+                node.register_hook(partial(_nothing_if_empty, count))
+                if isinstance(count, Tensor) or count == 1:
+                    # A Python number may just as well count this rank's single row.
+                    counts_rows = rows == 1 and not isinstance(divisor, Tensor)
+                    count, is_sure = _unclamped(count, above, counts_rows)
+                    if not is_sure and not isinstance(count, Tensor) and scalar(loss) == 0:
+                        in_doubt()
+                quotients.append(count)
+        elif kind in _MEANS or (
+            kind in _ENTRYWISE_LOSSES and saved_by_node(node, "reduction") == _MEAN_REDUCTION
+        ):
+            means += [_entries(*each) for each in node.next_functions[:1] if each[0]]
     counts = cross_entropies or quotients
+    if any(picked for _, picked in means):
+        # Other means, such as penalties on weights, are the same on all ranks.
+        counts += [float(length) for length, picked in means if picked or length == rows]
     return counts if len(counts) < 2 else list({float(count) for count in counts})
+
+
+def _entries(operand: Any, number: int) -> tuple[int, bool]:
+    """The first size of what a mean is over, and whether indexing gave it that size.
+
+    The size is -1 for a scalar, and for a penalty that is computed entry by entry from weights.
+    """
+    shape, nodes, entrywise = gradient_shape(operand, number), [operand], True
+    if not shape:
+        return -1, False
+    for _ in range(_NEAR):
+        if any(node.name() in _PICKS for node in nodes):
+            return shape[0], True
+        behind = {n: gradient_shape(n, at) for each in nodes for n, at in each.next_functions if n}
+        entrywise &= all(each == shape for each in behind.values())
+        nodes = [node for node, each in behind.items() if each[:1] == shape[:1]]
+    return -1 if entrywise and not nodes else shape[0], False
+
+
+def _unclamped(count: Scalar, total: Any, counts_rows: bool) -> tuple[Scalar, bool]:
+    """Undoes `count.clamp(min=1)` if the sum's mask keeps nothing. Says whether that is certain."""
+    masks = list(_masks(total))
+    if not masks:
+        return count, counts_rows
+    kept: Any = math.prod(map(scalar, masks))
+    if counts_rows:
+        return count, isinstance(kept, Tensor) or kept != 0
+    return if_zero(kept + (count != 1), _NEXT_TO_NOTHING, count), True
+
+
+def _masks(node: Any) -> Iterator[Scalar]:
+    """For each mask just behind a sum, whether it keeps any entry."""
+    for _ in range(_NEAR):
+        kind = node.name().partition("Backward")[0]
+        operands = [each for each, _ in node.next_functions]
+        if node.name() in _PICKS:
+            yield float(0 not in gradient_shape(node, 0))
+        elif kind.startswith("NllLoss"):
+            yield (saved_by_node(node, "target") != saved_by_node(node, "ignore_index")).any()
+            return
+        elif kind == "MaskedFill":
+            yield ~saved_by_node(node, "mask").all()
+        elif kind == "Where" and not all(operands):
+            condition = saved_by_node(node, "condition")
+            yield condition.any() if operands[0] else ~condition.all()
+        elif kind == "Mul" and not all(operands):
+            factor = saved_by_node(node, "other" if operands[0] else "self")
+            if isinstance(factor, Tensor) and factor.ndim:
+                yield factor.any()
+        if len(following := [each for each in operands if each]) != 1:
+            return
+        node = following[0]
 
 
 def _nothing_if_empty(count: Scalar, gradients: tuple[Any, ...], _: object) -> Any:

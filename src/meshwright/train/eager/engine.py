@@ -31,6 +31,8 @@ from meshwright.train.loss import NO_LOSS, LossFn, find_loss
 from meshwright.train.optimizers import watch_loss_fn
 from meshwright.train.store import Store
 
+_TINY = 1e-6  # a guess from a smaller weight would make later micro-batches' gradients overflow
+
 
 class Footprint(NamedTuple):
     """What an eager call gives up to save memory."""
@@ -183,7 +185,7 @@ class Engine:
                     weight = weight + result.weight
                     if last and index and (isinstance(weight, Tensor) or divisor != weight):
                         reducer.rescale(ratio(divisor, weight))
-                    guess = if_zero(divisor, if_zero(weight, 1.0, weight * count), divisor)
+                    guess = if_zero(divisor, if_zero(weight > _TINY, 1.0, weight * count), divisor)
                     divisor = weight if last else guess
                     factor = ratio(result.weight, divisor)
                 reducer.begin(reduce=(last or reduce_each) and not defers)

@@ -39,6 +39,9 @@ from meshwright.train.setup import broadcast_in_place
 
 _ITEMS = "num_items_in_batch"
 UNCOUNTED = "the loss does not show its label count, so it is a mean over"
+_MAYBE_CLAMPED = (
+    "a loss of 0 over a count of 1, which may be a clamped 0, is taken for one label of"
+)
 _PRODUCTS = ("MmBackward0", "BmmBackward0")
 _LAYERS = (*_PRODUCTS, "AddmmBackward0", "ConvolutionBackward0")
 
@@ -228,7 +231,7 @@ class LocalBatch:
         items = kwargs.get(_ITEMS)
         if items is not None and (not loss.requires_grad or is_divided_by(loss, items)):
             return _LossReport(1, scalar(loss), "items")
-        counts = label_counts(loss)
+        counts = label_counts(loss, rows, partial(self._warn, _MAYBE_CLAMPED))
         if len(counts) > 1:
             self._warn("the loss adds means over different labels, each taken over")
         if len(counts) == 1:
