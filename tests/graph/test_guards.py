@@ -873,3 +873,19 @@ def test_guards_hold_on_sharded_parameters_and_keep_no_tensor_alive(mode):
         return guards.failure(), bool(cut), [name for name in cut if wholes[name]() is not None]
 
     assert mw.simulate(run, 2) == [(None, True, [])] * 2
+
+
+def test_the_first_lookup_of_an_op_is_no_side_effect():
+    class Model(nn.Linear):
+        def forward(self, x):
+            return torch.ops.aten.special_entr.default(super().forward(x)).sum()
+
+    def main():
+        vars(torch.ops.aten).pop("special_entr", None)
+        mw.parallelize(Model(4, 4), X, capture="always").step(**X)
+
+    known = torch.ops.aten.special_entr
+    try:
+        mw.simulate(main, 1)
+    finally:
+        torch.ops.aten.special_entr = known

@@ -103,3 +103,8 @@ def hide_from_compiler(function: Callable[..., Any]) -> None:
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+# What `torch.ops` is made of. These note each op or overload when it is first looked up.
+OP_CACHES = (type(torch.ops), torch._ops._OpNamespace, torch._ops.OpOverloadPacket)
+OP_LOOKUP_CODE = frozenset(vars(kind)["__getattr__"].__code__ for kind in OP_CACHES)

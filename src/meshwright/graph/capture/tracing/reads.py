@@ -27,6 +27,7 @@ import torch
 from torch import nn
 
 from meshwright import _torch
+from meshwright._torch import OP_CACHES
 from meshwright.graph.capture.tracing import state
 from meshwright.graph.capture.tracing.objects import (
     LRU_CACHE,
@@ -229,7 +230,7 @@ class Reads:
         kind = type(value)
         if issubclass(kind, torch.Tensor):
             self.tensors[id(value)] = value
-        elif issubclass(kind, (logging.Logger, io.IOBase)):
+        elif issubclass(kind, (logging.Logger, io.IOBase, *OP_CACHES)):
             return
         elif class_owner(kind) is Owner.MESHWRIGHT and not issubclass(kind, dict):
             return self.pass_through(value)

@@ -110,7 +110,8 @@ class Tracer:
             if self._reads.functions.get(id(code)):
                 self._on_function(frame)
             return None
-        if _is_unrelated(code.co_filename) or id(code) in self._reads.caches:
+        is_cached = id(code) in self._reads.caches or code in _torch.OP_LOOKUP_CODE
+        if is_cached or _is_unrelated(code.co_filename):
             self._skipping, frame.f_trace_lines = True, False
             return self._on_skipped
         self.evaluator.enter(frame)
