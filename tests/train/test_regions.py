@@ -282,3 +282,12 @@ def test_a_kernel_that_reorders_its_input_in_place_widens_the_region():
 
     plan, _, _ = train(lambda: Model(sorts), 2, **STAGES)
     assert plan._regions == ["layers.0", "layers.1"]
+
+
+def test_degrees_say_where_to_put_code_that_no_region_can_hold():
+    class Inline(nn.Linear):
+        def forward(self, x):
+            return super().forward(x)[x > 0].mean()
+
+    with pytest.raises(ValueError, match=r"in no submodule.*move that code into a small submodule"):
+        mw.simulate(lambda: mw.parallelize(Inline(4, 4), torch.ones(2, 4), degrees={"tp": 2}), 2)

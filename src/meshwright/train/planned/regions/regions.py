@@ -22,6 +22,8 @@ from meshwright.train.planned.regions.sites import Boundary, boundaries_around
 from meshwright.train.planned.variants import Recent
 
 _MOST_KINDS = 4096
+_NO_BOUNDARY = "it is in no submodule, nor in a function that is called by its global name"
+_ADVICE = "move that code into a small submodule whose results have fixed shapes"
 
 _log = logging.getLogger("meshwright.capture")
 
@@ -66,7 +68,7 @@ class Regions:
                 around = [each for each in around if each not in unsuited]
                 boundaries = [each for each in boundaries if each not in unsuited]
                 if not around:
-                    raise _explained(first, why) from cause
+                    raise _explained(first, why, unsuited) from cause
                 boundaries += [each for each in around[:1] if each not in boundaries]
                 _log.info("Capturing again with an opaque region in %s", around[0].target)
         self._boundaries, self.failure = boundaries, self.failure or first
@@ -102,6 +104,9 @@ def _region_may_help(cause: BaseException) -> bool:
     return isinstance(cause, Exception) and refusal(cause) is not None
 
 
-def _explained(error: CaptureError, why: str) -> CaptureError:
+def _explained(error: CaptureError, why: str, tried: set[Boundary]) -> CaptureError:
+    why = why if tried else _NO_BOUNDARY
     reason = f"{error.reason}, and it cannot be an opaque region, as {why}" if why else error.reason
+    if all(each.is_plain_function for each in tried):
+        reason += f"; {_ADVICE}"
     return CaptureError.because(reason, error.line)
