@@ -115,7 +115,9 @@ def _setting(value: Any) -> Hashable:
         return tuple(map(_setting, value)) if len(value) <= _MOST_DIMS else list
     if isinstance(value, slice):
         return slice, _setting(value.start), _setting(value.stop), _setting(value.step)
-    return value if isinstance(value, str) else float if isinstance(value, float) else type(value)
+    if isinstance(value, float):  # of any subclass
+        return float
+    return value if isinstance(value, str) else type(value).__name__
 
 
 class Interceptor(TorchFunctionMode):
