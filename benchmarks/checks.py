@@ -13,15 +13,18 @@ import torch
 from step import RANKS, batch, llama
 
 import meshwright as mw
+from meshwright.graph.capture.guards import Guards
 from meshwright.program.intermediates import GradientWatch
 from meshwright.train import optimizers
 from meshwright.train.eager.drift import Replicas
+from meshwright.train.inputs.call import ModelCall
 from meshwright.train.inputs.precision import RoundingCheck
 from meshwright.train.module import ParallelModule
 
 STEPS, WARMUP, TARGET = 300, 20, 0.02
 CHECKS = {
-    "guards and inputs": [(ParallelModule, "_begin"), (RoundingCheck, "check")],
+    "guards": [(Guards, "failure")],
+    "inputs": [(ModelCall, "of"), (RoundingCheck, "check")],
     "new parameters": [(ParallelModule, "_adopt_new_parameters")],
     "replicas": [(Replicas, "before_call")],
     "outputs": [(GradientWatch, name) for name in ("__init__", "_arrive", "_end")],
