@@ -57,7 +57,7 @@ def become(leaf: torch.Tensor, other: torch.Tensor, stale: Callable[..., Any]) -
     loses or refuses the last three. Graphs that were recorded before call `stale` in backward.
     """
     torch.clear_autocast_cache()  # it refers weakly to the contents, which forbids a swap
-    torch._C._swap_tensor_impl(leaf, other)
+    swap_contents(leaf, other)
     leaf.__class__, other.__class__ = type(other), torch.Tensor
     vars(leaf).update(vars(other))
     vars(other).clear()

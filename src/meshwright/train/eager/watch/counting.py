@@ -13,7 +13,7 @@ from torch import Tensor
 from meshwright._torch import storage_id
 from meshwright.train.eager.rendezvous import Need
 from meshwright.train.eager.watch import chance, counts
-from meshwright.train.eager.watch.counts import Count
+from meshwright.train.eager.watch.counts import Count, is_users
 from meshwright.train.eager.watch.numbers import (
     ADDS,
     CLAMPS,
@@ -22,7 +22,6 @@ from meshwright.train.eager.watch.numbers import (
     SCALES,
     Numbers,
     Place,
-    is_users,
 )
 from meshwright.train.eager.watch.rows import Other, PartialOverRows, RowDim
 from meshwright.train.eager.watch.tracker import Tracker

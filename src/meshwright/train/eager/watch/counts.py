@@ -95,6 +95,11 @@ def derived(value: float, escapes: Escapes) -> Any:
     return made
 
 
+def is_users(code: CodeType) -> bool:
+    """Whether this is the user's own code, and not an installed library's."""
+    return file_owner(code.co_filename) is Owner.USER
+
+
 def counting_len(sized: Any, /) -> int:
     return sized.__len__() if isinstance(sized, Tensor) else _LEN(sized)
 
@@ -146,12 +151,12 @@ def _arithmetic(function: Callable[[Any, Any], Any], reflected: bool) -> Callabl
 
 
 def _note_test(number: Any, code: CodeType) -> None:
-    if not _plain(number) and file_owner(code.co_filename) is Owner.USER:
+    if not _plain(number) and is_users(code):
         number.escapes.has_tested_zero = True
 
 
 def _branched(number: Derived, code: CodeType) -> None:
-    if file_owner(code.co_filename) is Owner.USER:
+    if is_users(code):
         number.escapes.complain("the model branches on a count over the rows")
 
 

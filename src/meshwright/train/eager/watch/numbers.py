@@ -22,7 +22,7 @@ from torch import Tensor
 from meshwright._frames import is_user_file
 from meshwright._torch import real_tensors
 from meshwright.graph.capture.tracing.owners import Owner, file_owner
-from meshwright.train.eager.watch.counts import Derived, Escapes
+from meshwright.train.eager.watch.counts import Derived, Escapes, is_users
 from meshwright.train.inputs.call import checksum
 
 DIVIDES = {"div", "truediv", "true_divide", "divide", "rdiv", "rtruediv", "idiv", "itruediv"}
@@ -160,11 +160,6 @@ def _settings(frame: FrameType) -> Iterator[object]:
     for held in getattr(owner, "__dict__", {}).values():
         yield held
         yield from (held if isinstance(held, dict) else getattr(held, "__dict__", {})).values()
-
-
-def is_users(code: CodeType) -> bool:
-    """Whether this is the user's own code, and not an installed library's."""
-    return file_owner(code.co_filename) is Owner.USER
 
 
 def _values(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[float]:

@@ -101,7 +101,7 @@ def follow_rows(
     in_place = any(rows.in_order and rows.main for rows in rowed)
     if pairs_entries and in_place and any(rows.is_sorted for rows in rowed):
         raise RowsMeet
-    index_only = any(isinstance(tag, RowDim) and tag.index_only for _, tag in given)
+    index_only = any(rows.index_only for rows in rowed)
     if not index_only or name in _PUTS or (name in _PICKS and given[0][1] is not None):
         return tags
     # Such values are harmless only on their way to becoming an index.
@@ -241,8 +241,10 @@ def _picked(
 ) -> Tag:
     if not result.ndim:
         return Other.LOCAL
-    order = {"in_order": False, "is_picked": by_data or rows.is_picked, "is_sorted": is_sorted}
-    return RowDim(dim, result.shape[dim], main=rows.main)._replace(**order)
+    size, is_picked = result.shape[dim], by_data or rows.is_picked
+    return RowDim(
+        dim, size, in_order=False, main=rows.main, is_picked=is_picked, is_sorted=is_sorted
+    )
 
 
 def _reshaped(

@@ -23,6 +23,7 @@ from meshwright.train.eager.watch.counts import (
     Derived,
     Escapes,
     counting_len,
+    is_users,
     len_keeping_counts,
 )
 from meshwright.train.eager.watch.einsum import rows_of_einsum
@@ -38,7 +39,7 @@ from meshwright.train.eager.watch.interception import (
     caller,
     settings,
 )
-from meshwright.train.eager.watch.numbers import ADDS, FROM_DATA, SCALES, Numbers, changed, is_users
+from meshwright.train.eager.watch.numbers import ADDS, FROM_DATA, SCALES, Numbers, changed
 from meshwright.train.eager.watch.rows import Other, PartialOverRows, RowDim, Tag, is_local
 from meshwright.train.eager.watch.tracker import Tracker
 
