@@ -6,6 +6,7 @@ import random
 import signal
 import threading
 import time
+import weakref
 from dataclasses import dataclass
 
 import numpy as np
@@ -149,6 +150,17 @@ def test_bad_requests_are_refused_at_once(run):
         run(print, 2.0)
     with pytest.raises(TypeError, match="function"):
         run(2, print)
+
+
+def test_looking_for_locks_keeps_no_tensor_alive(monkeypatch):
+    monkeypatch.setattr("meshwright.comm.launch.simulate._SECONDS_BETWEEN_LOOKS", 0.01)
+
+    def hold():
+        tensor = torch.ones(1)
+        time.sleep(0.1)
+        return weakref.ref(tensor)
+
+    assert mw.simulate(lambda: hold()() is None, 1) == [True]
 
 
 def test_a_lock_that_is_held_across_a_collective_warns(monkeypatch):

@@ -165,9 +165,8 @@ def _wait(simulation: Simulation, threads: list[_RankThread]) -> None:
     looks = 0
     while not simulation.over.wait(_SECONDS_BETWEEN_LOOKS):
         rank = simulation.turn
-        if (frame := sys._current_frames().get(threads[rank].ident or 0)) is None:
+        if (place := _place_of(threads[rank])) is None:
             continue
-        place = rank, id(frame), frame.f_code.co_filename, frame.f_lineno
         last, looks = place, looks + 1 if place == last else 1
         stays = looks == _LOOKS_BEFORE_WARNING and len(threads) > 1
         if stays and _TAKES_LOCK.search(linecache.getline(*place[2:])):
@@ -177,6 +176,12 @@ def _wait(simulation: Simulation, threads: list[_RankThread]) -> None:
                 "before the collective, or use mw.launch",
                 stacklevel=4,
             )
+
+
+def _place_of(thread: _RankThread) -> tuple[str, int, str, int] | None:
+    """Where the thread is. Its frame is not returned, as that would keep its tensors alive."""
+    frame = sys._current_frames().get(thread.ident or 0)
+    return frame and (thread.name, id(frame), frame.f_code.co_filename, frame.f_lineno)
 
 
 def _starting_globals(simulation: Simulation, world_size: int) -> list[_Globals]:
