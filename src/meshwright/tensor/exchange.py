@@ -43,7 +43,7 @@ def drive(generator: Exchanging, mesh: Mesh, label: Label) -> Any:
         return finished.value
 
 
-def label_for(cause: object, spec: Spec) -> Label:
+def label_for(cause: object, spec: Spec, by_user: bool = True) -> Label:
     """The label of a collective on this tensor, once it is sure that the ranks can run one."""
     if not is_at_home(spec):
         here = job.running()
@@ -53,7 +53,7 @@ def label_for(cause: object, spec: Spec) -> Label:
             f"shard on {spec.sharding.mesh!r}. Call full_tensor() on the ranks before returning "
             "or saving it, or read the shard with to_local()"
         )
-    return Label(str(cause), user_line(), by_user=True)
+    return Label(str(cause), user_line(), by_user=by_user)
 
 
 def is_at_home(spec: Spec) -> bool:

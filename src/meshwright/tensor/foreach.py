@@ -113,7 +113,7 @@ def norms(op: OpOverload, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
 
 def _label_in_step(op: OpOverload, spec: Spec) -> Label:
     """Clipping and unscaling are part of every step, in which no host should wait for another."""
-    return label_for(op, spec)._replace(by_user=False)
+    return label_for(op, spec, by_user=False)
 
 
 def _norms(tensors: list[ShardedTensor], order: float, dtype: torch.dtype | None) -> Exchanging:

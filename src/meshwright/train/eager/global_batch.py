@@ -11,7 +11,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import is_not
 from typing import Any, NamedTuple
@@ -69,6 +69,18 @@ class _Attempt(NamedTuple):
     errors: tuple[Exception | None, ...]
 
 
+@dataclass
+class _SeenOutput:
+    """What an abandoned run on this rank's rows showed of the output, for runs on all rows."""
+
+    rowless: set[Hashable] = field(default_factory=set)
+    """The paths of the tensors that did not have the rows."""
+    numbers: dict[int, Any] | None = None
+    """The numbers that came out, until the whole batch has been run."""
+    no_sizes: set[int] = field(default_factory=set)
+    """The places of those that were the same there."""
+
+
 class GlobalBatch:
     """Runs eager calls in the planned modes, and keeps what watching found for each kind."""
 
@@ -78,12 +90,7 @@ class GlobalBatch:
         self._feeds_back: set[Hashable] = set()
         """The kinds of call in which each row depends on the others, as under batch norm."""
         self._leftovers = Leftovers(engine.model)
-        self._rowless: dict[Hashable, set[tuple[Hashable, ...]]] = {}
-        """By the kind of call, the outputs that were seen not to have its rows."""
-        self._own_numbers: dict[Hashable, dict[int, Any]] = {}
-        """The numbers that came out on this rank's rows, until the whole batch has been run."""
-        self._no_sizes: dict[Hashable, set[int]] = {}
-        """The places of those that were the same there."""
+        self._seen: dict[Hashable, _SeenOutput] = {}
         self.can_pad = True
         """Whether a program could run the padded batch, which is what such a call then means."""
         self.activation_bytes = 0
@@ -135,9 +142,10 @@ class GlobalBatch:
         passed = ([n or 0 for n in call.roles.counts(name, heard)] for name in with_rows)
         counts = {sum(each): each for each in passed}
         usual = next((role for role in share.roles if isinstance(role, int)), 0)
+        seen = self._seen.get(call.kind, _SeenOutput())
 
         def own(path: Hashable, tensor: Tensor) -> Tensor:
-            for dim in () if path in self._rowless.get(call.kind, ()) else (usual, 0):
+            for dim in () if path in seen.rowless else (usual, 0):
                 if dim < tensor.ndim and (each := counts.get(tensor.shape[dim])):
                     return tensor.split(each, dim)[engine.data_index]  # type: ignore[no-any-return]
             return tensor
@@ -146,10 +154,10 @@ class GlobalBatch:
         parts = list(map(own, structure.paths, tensors))
         only_rows = bool(parts) and all(map(is_not, parts, tensors))
         sizes = possible_sizes(structure, rows or 0, only_rows)
-        if (earlier := self._own_numbers.pop(call.kind, None)) is not None:
+        if (earlier := seen.numbers) is not None:
             same = {at for at, number in structure.numbers.items() if earlier.get(at) == number}
-            self._no_sizes[call.kind] = same if share.rows != rows else set()
-        sizes = [at for at in sizes if at not in self._no_sizes.get(call.kind, ())]
+            seen.numbers, seen.no_sizes = None, same if share.rows != rows else set()
+        sizes = [at for at in sizes if at not in seen.no_sizes]
         structure = with_own_rows(
             structure, sizes, [n or 0 for n in call.counts], engine.data_index
         )
@@ -194,7 +202,7 @@ class GlobalBatch:
             if not (is_new_path or problem or probes):
                 break
             if problem and not (alone or stepping or last.error):
-                self._note_rowless(call, share, last.output)
+                self._seen[call.kind] = _seen_in(last.output, share)
             del last
             restart.undo(mode)
             if not (is_new_path or problem):
@@ -232,12 +240,6 @@ class GlobalBatch:
             first.sites.probed.update(() if found else first.doubts)
             first.sites.must_watch |= bool(found)
         return next(filter(None, self._engine.rendezvous.require("a probe", found)), None)
-
-    def _note_rowless(self, call: ModelCall, share: Share, output: Any) -> None:
-        lengths = {t.shape[d] for t, d in zip(share.tensors, share.roles) if isinstance(d, int)}
-        tensors, structure = flatten(output)
-        found = {path for path, t in zip(structure.paths, tensors) if lengths.isdisjoint(t.shape)}
-        self._rowless[call.kind], self._own_numbers[call.kind] = found, structure.numbers
 
     def _sites_for(self, key: Hashable) -> Sites:
         sites = self._sites.setdefault(key, Sites())
@@ -353,6 +355,13 @@ class GlobalBatch:
         if not all(math.isclose(each, losses[0], rel_tol=1e-5, abs_tol=1e-12) for each in losses):
             problems.append("the ranks compute different losses from the same sums")
         return next(iter(problems), None)
+
+
+def _seen_in(output: Any, share: Share) -> _SeenOutput:
+    lengths = {t.shape[d] for t, d in zip(share.tensors, share.roles) if isinstance(d, int)}
+    tensors, structure = flatten(output)
+    rowless = (path for path, t in zip(structure.paths, tensors) if lengths.isdisjoint(t.shape))
+    return _SeenOutput(set(rowless), structure.numbers)
 
 
 def _others(call: ModelCall) -> list[Any]:

@@ -100,6 +100,11 @@ def is_users(code: CodeType) -> bool:
     return file_owner(code.co_filename) is Owner.USER
 
 
+def in_users_code() -> bool:
+    """Whether the code that has called torch is the user's own."""
+    return file_owner(user_line().rpartition(":")[0]) is Owner.USER
+
+
 def counting_len(sized: Any, /) -> int:
     return sized.__len__() if isinstance(sized, Tensor) else _LEN(sized)
 

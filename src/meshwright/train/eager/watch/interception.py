@@ -23,11 +23,11 @@ from torch.overrides import TorchFunctionMode
 from meshwright._frames import is_user_file, user_line
 from meshwright._torch import FORWARDS_TO_MODES, checkpoint_at, uncompiled
 from meshwright.comm.scalars import Scalar
-from meshwright.graph.capture.tracing.owners import Owner, file_owner
 from meshwright.train.eager.draws import Draw, Drawing, Draws
 from meshwright.train.eager.joins import Joined, Joins
 from meshwright.train.eager.rendezvous import Need
 from meshwright.train.eager.watch import reductions
+from meshwright.train.eager.watch.counts import in_users_code
 
 Function = Callable[..., Any]
 Site = tuple[int, int, Function]  # the caller's code and line, and what it calls
@@ -240,7 +240,7 @@ class Interceptor(TorchFunctionMode):
             self.joins.made.append(joined)
         elif need is Need.WANTED:
             self.problem = self.problem or f"only some ranks take the {op} over their rows ({line})"
-        elif file_owner(line.rpartition(":")[0]) is Owner.USER:
+        elif in_users_code():
             self.joins.condition = line
         return self.joins.attached(part, joined) if joined else part
 

@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright._frames import user_line
 from meshwright._torch import OpOverload
-from meshwright.graph.capture.tracing.owners import Owner, file_owner
 from meshwright.rules.operands import flat_outputs, substitute
 from meshwright.rules.table import decomposition_for
 from meshwright.train.eager.draws import ALIKE, OWN, Draw, Draws, is_random, undecomposed
-from meshwright.train.eager.watch.counts import Escapes
+from meshwright.train.eager.watch.counts import Escapes, in_users_code
 from meshwright.train.eager.watch.rows import (
     NoRule,
     OneRow,
@@ -123,7 +121,7 @@ class Tracker(_torch.TorchDispatchMode):
             self.feeds_back |= any(t.requires_grad and _is_global(tag) for t, tag in given)
             results = self._with_rows(op, args, kwargs, given, out)
             self.reduced |= any(isinstance(tag, PartialOverRows) for tag in results)
-            if partials and out[0].dtype in _INDEX_TYPES and _in_users_code():
+            if partials and out[0].dtype in _INDEX_TYPES and in_users_code():
                 # `counts[labels]` or `labels - labels.min()` may be an index, but not a value.
                 results = [
                     tag._replace(index_only=True) if isinstance(tag, RowDim) else tag
@@ -213,10 +211,6 @@ def _is_global(tag: Tag | None) -> bool:
     return tag is Other.TOTAL or tag is Other.GLOBAL
 
 
-def _in_users_code() -> bool:
-    return file_owner(user_line().rpartition(":")[0]) is Owner.USER
-
-
 def _is_used_as_value(op: OpOverload, part: Tensor, tag: PartialOverRows, result: Tensor) -> bool:
     """Whether an op needs the global value of `part`, which is reduced over this rank's rows.
 
@@ -224,14 +218,14 @@ def _is_used_as_value(op: OpOverload, part: Tensor, tag: PartialOverRows, result
     """
     is_pointwise, is_mask = torch.Tag.pointwise in op.tags, part.dtype == torch.bool
     if result.dtype == torch.bool:  # as in `labels == labels.max()`
-        return is_pointwise and tag.op in ("max", "min") and _in_users_code()
+        return is_pointwise and tag.op in ("max", "min") and in_users_code()
     if not result.is_floating_point():
         return False
     if is_pointwise and not is_mask:
         return True
     # One with a gradient is a parameter that this rank's rows have picked, such as an expert's.
     is_value = is_mask or (part.is_floating_point() and not part.requires_grad)
-    return is_value and op_name(op) != "index" and _in_users_code()
+    return is_value and op_name(op) != "index" and in_users_code()
 
 
 def _without_rows(op: OpOverload, name: str, given: Tagged) -> Tag | None:

@@ -44,6 +44,7 @@ from meshwright.train.eager.watch.rows import Other, PartialOverRows, RowDim, Ta
 from meshwright.train.eager.watch.tracker import Tracker
 
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+_SOFTMAXES = {"softmax", "log_softmax", "gumbel_softmax"}
 _TO_PYTHON = {"item", "tolist", "numpy", "__int__", "__index__", "__float__", "__array__"}
 
 
@@ -121,7 +122,7 @@ class Watch(Interceptor):
         self._entry = self._entry._replace(action=action)
         self._log(site, checkpoints)
         key = stack, settings(args, kwargs)
-        self._note_site(site, frame, key[1], action)
+        self._note_site(site, frame, key[1], action, is_loss="reduction" in kwargs)
         known = self.sites.actions.setdefault(key, action)
         both_draw = bool(known.draws and action.draws)
         self.is_ambiguous |= known[:2] != action[:2] or (both_draw and known != action)
@@ -129,13 +130,14 @@ class Watch(Interceptor):
             self.sites.actions[key] = action
         return result
 
-    def _note_site(self, site: Site, frame: FrameType, given: Hashable, action: Action) -> None:
-        """Settings are compared in the user's code, and where a loss module hands on its own."""
+    def _note_site(
+        self, site: Site, frame: FrameType, given: Hashable, action: Action, is_loss: bool
+    ) -> None:
+        """Settings are compared in the user's code, and where a module hands on its own."""
         name, known = getattr(site[2], "__name__", ""), self._acts.get(site)
-        is_loss = any(word in name for word in ("loss", "entropy", "softmax", "kl_div"))
         if known is True or action != NOTHING:
             self._acts[site] = True
-        elif is_loss or (is_users(frame.f_code) and name not in TAKE_SIZES):
+        elif is_loss or name in _SOFTMAXES or (is_users(frame.f_code) and name not in TAKE_SIZES):
             self._acts[site] = (known or set()) | {given}
         else:
             self._acts[site] = False

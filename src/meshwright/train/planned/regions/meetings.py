@@ -12,9 +12,9 @@ from torch import Tensor
 from meshwright import _torch
 from meshwright._frames import user_line
 from meshwright.comm.scalars import Scalar
-from meshwright.graph.capture.tracing.owners import Owner, file_owner
 from meshwright.train.eager.draws import ALIKE, Draws
 from meshwright.train.eager.rendezvous import Need
+from meshwright.train.eager.watch.counts import in_users_code
 from meshwright.train.eager.watch.interception import Sites
 from meshwright.train.eager.watch.rows import RowDim
 from meshwright.train.eager.watch.watch import Watch
@@ -104,7 +104,7 @@ class _Alone(Watch):
     def _join(self, part: Tensor, op: str, need: Need, terms: Scalar | None = None) -> Tensor:
         line = user_line()
         self._entry.joined.append(None)
-        is_users = file_owner(line.rpartition(":")[0]) is Owner.USER
+        is_users = in_users_code()
         if need is Need.WANTED or (is_users and op not in ("any", "all", "sum")):
             self.problem = self.problem or f"it takes the {op} over the rows ({line})"
         elif is_users:
