@@ -34,7 +34,7 @@ class Observer:
     """Finds a run's guards and side effects. On leaving it, Python's state is as it was.
 
     With `keep_bookkeeping`, changes stay if libraries made all of them and none is a number or a
-    tensor. `restore` then undoes those too.
+    tensor. `restore` then undoes those too. A library's use of the system counts as such a change.
     """
 
     def __init__(
@@ -49,6 +49,7 @@ class Observer:
         self._reads = Reads(model)
         self._reads.meet_root(forward, "forward")
         self.tracer = Tracer(self._reads)
+        self._process = self.tracer.evaluator.process
         self._max_ops, self._ops = max_ops, Counter[str]()
         self._literals: list[torch.Tensor] = []
         # The names of the plain tensors that these are views of, by id.
@@ -70,9 +71,10 @@ class Observer:
             self._reads.accept_others_changes()
             if failure is None:
                 changes = list(self._reads.changes())
-                effect = self.tracer.evaluator.effect
-                self.side_effect = _describe(changes, effect)
-                may_keep = self._keep_bookkeeping and bool(changes) and not effect
+                self._process.compare_answers()
+                effect, librarys = self.tracer.evaluator.effect, self._process.librarys_effect
+                self.side_effect = _describe(changes, effect or librarys)
+                may_keep = self._keep_bookkeeping and bool(changes or librarys) and not effect
                 self.kept_bookkeeping = may_keep and all(map(_is_bookkeeping, changes))
         finally:
             self._reads.restore(but=changes if self.kept_bookkeeping else ())
@@ -93,6 +95,7 @@ class Observer:
     def close(self) -> None:
         self._reads.forget()
         vars(self.tracer.evaluator.lookups).clear()
+        vars(self._process).clear()
 
     def meet_fakes(self) -> None:
         """The model now holds fakes for its parameters and buffers."""
@@ -101,6 +104,7 @@ class Observer:
 
     def check_forward(self, recorder: Recorder, parameters: Mapping[str, Value]) -> None:
         """Look for what forward did to parameters and buffers that the graph does not show."""
+        self._process.remember_answers()
         self._check_parameters(recorder, parameters)
         for name, parameter in self._model.named_parameters():
             if parameter.grad is not None:
@@ -113,6 +117,7 @@ class Observer:
                 self.tracer.evaluator.note(f"it leaves a tensor with a gradient in `{name}`", line)
 
     def check_backward(self, recorder: Recorder, parameters: Mapping[str, Value]) -> None:
+        self._process.remember_answers()
         self._check_parameters(recorder, parameters)
         for name, fake in self._model.named_buffers():
             if (value := recorder.read(fake)) is not self._buffers.get(name):

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import builtins
-import datetime
-import io
+import inspect
 import operator
-import os
 import sys
-import threading
-import time
 from collections.abc import Callable, Iterable
 from importlib.util import resolve_name
-from types import CellType, FrameType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -20,30 +16,16 @@ from torch import nn
 
 from meshwright.graph.capture.tracing import state
 from meshwright.graph.capture.tracing.bytecode import Expr
+from meshwright.graph.capture.tracing.getters import is_c_getter
 from meshwright.graph.capture.tracing.lookups import UNKNOWN, Lookups, Super, outside_write
 from meshwright.graph.capture.tracing.owners import Owner, file_owner
+from meshwright.graph.capture.tracing.process import Process
 from meshwright.graph.capture.tracing.reads import Reads
 from meshwright.graph.capture.tracing.state import ATOMS, MISSING
 from meshwright.graph.graph import CaptureError
 
-_CLOCKS = [
-    getattr(time, name + suffix)
-    for name in ("time", "perf_counter", "monotonic", "process_time", "thread_time")
-    for suffix in ("", "_ns")
-] + [time.localtime, time.gmtime, time.strftime, time.ctime]
-_CLOCKS += [vars(datetime.datetime)["now"], vars(datetime.datetime)["utcnow"]]
-_CLOCKS += [vars(datetime.date)["today"]]
-# The side effects of calling these functions, by their ids.
-_EFFECTS = {id(clock): "it reads a clock" for clock in _CLOCKS} | {
-    id(os.urandom): "it draws random numbers from the system",
-}
-# These count only in the user's code. The runtime and libraries call them for their own purposes.
-_USERS_EFFECTS = {
-    id(print): "it prints",
-    id(open): "it opens a file",
-    id(threading.Thread): "it starts a thread",
-}
 _ATTRIBUTE_READERS = {id(getattr), id(hasattr), id(vars), id(object.__getattribute__)}
+_ATTRIBUTE_READERS |= {id(dir), id(inspect.getmembers), id(inspect.getattr_static)}
 _OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {"+": operator.add, "-": operator.sub}
 
 
@@ -52,6 +34,7 @@ class Evaluator:
 
     def __init__(self, reads: Reads) -> None:
         self.lookups = Lookups(reads, self.line, self.note)
+        self.process = Process(reads, self.line, self.note)
         # The first thing that the code did, other than a write, that a program would not do.
         self.effect: tuple[str, str] | None = None
         self.cells: dict[tuple[Any, str], list[CellType]] = {}
@@ -120,7 +103,17 @@ class Evaluator:
         else:
             self._reads.meet_namespace(namespace, "")
             value = self._reads.read(dict.get, namespace, name)
-        return vars(builtins).get(name, UNKNOWN) if value is MISSING else value
+        return self._from_builtins(name) if value is MISSING else value
+
+    def _from_builtins(self, name: str) -> Any:
+        value = vars(builtins).get(name, UNKNOWN)
+        # The watch of an eager call replaces `len` for a while, with one that gives the same.
+        if self._owner is not Owner.RUNTIME and name != "len":
+            if value is not UNKNOWN and not _is_built_in(value):
+                self._reads.add_old([value])
+            self._reads.meet_root(builtins, "builtins")
+            self._reads.read(dict.get, vars(builtins), name)
+        return value
 
     def _name(self, expr: Expr) -> Any:
         """Look up a name in `eval` or in a class's body, where it may be local or global."""
@@ -157,10 +150,9 @@ class Evaluator:
                 self.lookups.attribute(UNKNOWN, field)
         if name == "grad" and id(holder) in self._reads.fakes and self._owner is not Owner.RUNTIME:
             self.note(f"it uses `{self._reads.fakes[id(holder)].name}.grad`")
-        if holder is torch.default_generator and name in ("manual_seed", "seed"):
-            self.note("it seeds torch's generator")
-        if name == "write" and issubclass(type(holder), io.IOBase) and self._reads.is_old(holder):
-            self.note("it writes to a file")
+        self.process.on_attribute(self.frame, holder, name)
+        if (setting := self.process.setting(self.frame, holder, name)) is not MISSING:
+            return setting
         value = self.lookups.attribute(holder, name, optional=optional)
         if name in ("__next__", "send"):
             self._refuse_iterators([holder])
@@ -171,7 +163,13 @@ class Evaluator:
 
     def _contains(self, expr: Expr) -> None:
         key, holder = self._values(expr)
-        self.lookups.item(holder, key, "__contains__")
+        self._look_for(holder, key, "__contains__")
+
+    def _look_for(self, holder: Any, key: Any, method: str) -> Any:
+        # `sys.modules` is not watched like other dicts, since every import changes it.
+        if holder is sys.modules and type(key) is str and self._owner is not Owner.RUNTIME:
+            self.process.ask(operator.contains, [holder, key], f"sys.modules[{key!r}]")
+        return self.lookups.item(holder, key, method)
 
     def _operation(self, expr: Expr) -> Any:
         left, right = values = self._values(expr)
@@ -204,7 +202,7 @@ class Evaluator:
             elif type(value) is operator.attrgetter:
                 self._read_paths(value.__reduce__()[1])
             else:
-                self._note_effect_of(value)
+                self.process.on_function(self.frame, value)
                 self.lookups.escape(value)
                 self._refuse_iterators([value])
         return UNKNOWN
@@ -222,21 +220,6 @@ class Evaluator:
             for name in path.split(".") if type(path) is str else ():
                 self.lookups.attribute(UNKNOWN, name)
 
-    def _note_effect_of(self, function: Any) -> None:
-        if id(function) in _EFFECTS:
-            self.note(_EFFECTS[id(function)])
-        elif id(function) in _USERS_EFFECTS:
-            # `Path.read_text` and `np.load` open a file for their caller.
-            owner = self._owner_outside_runtime() if function is open else self._owner
-            if owner is Owner.USER:
-                self.note(_USERS_EFFECTS[id(function)])
-
-    def _owner_outside_runtime(self) -> Owner:
-        frame = self.frame
-        while frame.f_back and file_owner(frame.f_code.co_filename) is Owner.RUNTIME:
-            frame = frame.f_back
-        return file_owner(frame.f_code.co_filename)
-
     def _call(self, expr: Expr) -> Any:
         callee = expr.operands[0]
         arguments = [self._value(operand) for operand in expr.operands[1:]]
@@ -244,22 +227,29 @@ class Evaluator:
             holder = self._value(callee.operands[0])
             if callee.detail == "get" and arguments and _has_dicts_get(holder):
                 self._escape(arguments[1:])
-                return self.lookups.item(holder, arguments[0], "get")
+                return self._look_for(holder, arguments[0], "get")
             if callee.detail == "__setattr__" and len(arguments) > 1:
                 owner = holder.instance if type(holder) is Super else holder
                 self._write_attribute(*[owner, *arguments][-3:-1])
+            self.process.on_attribute(self.frame, holder, callee.detail, arguments)
             function: Any = self._get(holder, callee.detail)
         else:
             function = self._value(callee)
         if type(function) is MethodType and function.__func__ is getattr:
             arguments, function = [function.__self__, *arguments], getattr
-        self._note_effect_of(function)
+        elif type(function) in (MethodType, BuiltinMethodType):
+            name = getattr(function, "__name__", "")
+            self.process.on_attribute(self.frame, function.__self__, name, arguments)
+        self.process.on_function(self.frame, function, arguments)
         if (result := self._builtin(function, arguments)) is not MISSING:
             return result
         if function is next and arguments and arguments[0] is UNKNOWN:
             self._refuse_iterators(self.lookups.iterators.values())
         if _is_traced(function):
             return UNKNOWN  # its frame is traced, and shows what becomes of the arguments
+        if is_c_getter(function, arguments):
+            return UNKNOWN
+        self.process.on_c_call(self.frame, function, arguments)
         return self._escape([function, *arguments])
 
     def _builtin(self, function: Any, arguments: list[Any]) -> Any:
@@ -280,6 +270,12 @@ class Evaluator:
             return UNKNOWN
         if function is vars:
             return self._get(first, "__dict__")
+        if function is dir and first is not UNKNOWN:
+            # An object that forward made has what forward gave it, and what its class has.
+            is_old = self._reads.is_old(first) or issubclass(type(first), (type, ModuleType))
+            name = f"dir({self._reads.name(first) or type(first).__name__})"
+            self.process.ask(dir, [first if is_old else type(first)], name)
+            return UNKNOWN
         if id(function) in _ATTRIBUTE_READERS:
             self._escape(arguments[2:])
             if type(second) is str:
@@ -321,6 +317,8 @@ class Evaluator:
                 raise outside_write(self._reads.name(holder))
             if id(holder) in self._reads.fakes and not hasattr(torch.Tensor, name):
                 self.note(f"it sets `{self._reads.fakes[id(holder)].name}.{name}`")
+            if holder is builtins:
+                self.note(f"it sets `builtins.{name}`")
             self._get(holder, name, optional=True)
         else:
             self.lookups.all_attributes(holder)
@@ -341,6 +339,11 @@ class Evaluator:
 def _is_traced(function: Any) -> bool:
     inner = function.__func__ if type(function) is MethodType else function
     return type(inner) is FunctionType or issubclass(type(function), nn.Module)
+
+
+def _is_built_in(value: Any) -> bool:
+    """Whether this is one of Python's own functions or classes, in which nothing can change."""
+    return type(value) in (type, BuiltinMethodType) and value.__module__ == "builtins"
 
 
 def _has_dicts_get(holder: Any) -> bool:

@@ -148,6 +148,8 @@ class Lookups:
         attributes = state.attributes_of(holder)
         if issubclass(kind, nn.Module):
             reads.read(getattr, holder, "__class__")  # patches often give a module a new class
+        if issubclass(kind, threading.local):
+            reads.read(getattr, holder, "__dict__")  # a call from another thread finds another
         if name in ("__class__", "__dict__"):
             return kind if name == "__class__" else attributes
         if issubclass(kind, type):

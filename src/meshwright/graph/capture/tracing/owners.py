@@ -30,14 +30,14 @@ def _folder(module: ModuleType) -> str:
 
 
 STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-TORCH = _folder(torch)
+TORCH, NUMPY = _folder(torch), _folder(np)
 
 
 @lru_cache(maxsize=4096)
 def file_owner(file: str) -> Owner:
     if is_meshwright_file(file):
         return Owner.MESHWRIGHT
-    if file.startswith((TORCH, _folder(np), "<frozen ")):
+    if file.startswith((TORCH, NUMPY, "<frozen ")):
         return Owner.RUNTIME
     if "site-packages" in file or "dist-packages" in file:
         return Owner.LIBRARY
@@ -54,14 +54,14 @@ def namespace_owner(namespace: dict[str, Any]) -> Owner:
 
 
 @lru_cache(maxsize=4096)
-def _module_owner(name: str) -> Owner:
+def module_owner(name: str) -> Owner:
     module = sys.modules.get(name)
     return namespace_owner(vars(module) if module else {"__name__": name})
 
 
 def class_owner(cls: type) -> Owner:
     name = getattr(cls, "__module__", None)
-    return _module_owner(name) if isinstance(name, str) else Owner.USER
+    return module_owner(name) if isinstance(name, str) else Owner.USER
 
 
 def is_meshwrights(value: Any) -> bool:

@@ -23,6 +23,7 @@ from meshwright import _torch
 from meshwright.graph.capture.tracing import state
 from meshwright.graph.capture.tracing.bytecode import lines_of
 from meshwright.graph.capture.tracing.evaluation import Evaluator
+from meshwright.graph.capture.tracing.getters import is_python_getter
 from meshwright.graph.capture.tracing.objects import inside
 from meshwright.graph.capture.tracing.owners import (
     STANDARD_LIBRARY,
@@ -133,6 +134,8 @@ class Tracer:
             self._reads.new_classes.add(code.co_qualname)
         if code is random.Random.seed.__code__ and frame.f_locals["a"] is None:
             self.evaluator.note("it draws random numbers from the system")
+        if is_python_getter(code):
+            self.evaluator.process.on_python_getter(frame)
         if self._reads.functions.get(id(code)):
             self._on_function(frame)
         return self._on_line
