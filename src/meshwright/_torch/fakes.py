@@ -58,8 +58,23 @@ def faking(symbols: Symbols | None = None) -> Iterator[None]:
         warnings.filterwarnings("ignore", message="Accessing the data pointer of FakeTensor")
         torch.default_generator.manual_seed(0)
         _bound_fake_cache()
-        with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, shape_env=environment):
+        mode = _SymbolicMode if symbols else fake_tensor.FakeTensorMode
+        with mode(allow_non_fake_inputs=True, shape_env=environment):
             yield
+
+
+class _SymbolicMode(fake_tensor.FakeTensorMode):
+    """Caches the model's ops, but not those that torch decomposes them into.
+
+    With symbols an entry costs as much as its op, and those of inner ops are seldom used again.
+    """
+
+    def _dispatch_impl(self, *args: Any, **kwargs: Any) -> Any:
+        before, self.cache_enabled = self.cache_enabled, False
+        try:
+            return super()._dispatch_impl(*args, **kwargs)
+        finally:
+            self.cache_enabled = before
 
 
 def _bound_fake_cache() -> None:
