@@ -13,7 +13,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/meshwright finetune --nproc 2 --check
 
+# The tests start many processes, which would each compile the source if none may write bytecode.
 test: install
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 test-slow: install

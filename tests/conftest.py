@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 from pathlib import Path
@@ -17,3 +18,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if slow.search(item.nodeid):
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Hide from the collector what earlier tests and imports left, which takes seconds to walk."""
+    gc.collect()
+    gc.freeze()
+    return (yield)

@@ -336,7 +336,6 @@ def test_memory_stops_growing_with_the_number_of_shapes(monkeypatch):
                 alive.append(sum(type(each) is Executable for each in gc.get_objects()))
         return alive
 
-    gc.collect()
     ((early, late),) = mw.simulate(train, 1)
     assert late <= early
 
