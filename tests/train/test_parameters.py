@@ -1,6 +1,7 @@
 """What a script does to parameters between calls: right as on one device, or else named."""
 
 import copy
+import re
 import weakref
 from contextlib import nullcontext
 from functools import partial
@@ -8,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn, optim
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional as F
 from torch.nn.utils import (
     clip_grad_norm_,
@@ -18,6 +20,7 @@ from torch.nn.utils import (
 )
 
 import meshwright as mw
+from meshwright.search.planner import collector_paused
 from tests.parallel import assert_close, mine
 from tests.train.test_eager_calls import CUT, recorded
 
@@ -118,6 +121,52 @@ def test_a_view_from_before_parallelize_is_named_in_backward():
             view.sum().backward()
 
     mw.simulate(run, 2)
+
+
+@pytest.mark.parametrize("options", [CUT, DATA | CUT], ids=["auto", "data"])
+def test_views_from_before_parallelize_are_named_once(options):
+    def run():
+        model = Net()
+        views = list(model.state_dict().values()) if mw.rank() == 0 else []
+        model = mw.parallelize(model, mine(rows()), **options)
+        for step in range(4):
+            backward(model, step)
+        return len(views)
+
+    (warning,) = recorded(run)[1]
+    assert re.search(r"view of layers.0.0.weight .*3 more.*test_parameters.py.*EMA", warning)
+
+
+def test_old_memory_that_no_view_reads_is_not_named():
+    def run():
+        model = Net()
+        first, second = (layer[0] for layer in model.layers)
+        first.weight.data, spare = torch.ones(4, 8).chunk(2, dim=1)
+        graph = model(**rows()) + (rows()["x"].requires_grad_() @ second.weight.t()).sum()
+        model.unused = nn.utils.spectral_norm(nn.Linear(4, 4))
+        frozen = second.bias.requires_grad_(False).data
+        garbage = [first.bias.detach()] if mw.rank() == 0 else []
+        garbage.append(garbage)
+        model = mw.parallelize(model, **DATA, **CUT)
+        backward(model)
+        del garbage
+        backward(model)
+        return len([spare, graph, frozen])
+
+    with collector_paused():
+        assert not recorded(run)[1]
+
+
+@sharded
+def test_nothing_keeps_the_whole_values_alive(options):
+    def run():
+        model = Net()
+        old = [StorageWeakRef(each.untyped_storage()) for each in model.parameters()]
+        model = mw.parallelize(model, mine(rows()), **options)
+        return all(each.expired() for each in old)
+
+    with collector_paused():
+        assert mw.simulate(run, 2) == [True, True]
 
 
 @sharded

@@ -15,6 +15,9 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 shares_memory: Callable[[torch.Tensor, torch.Tensor], bool] = vars(torch._C)["_is_alias_of"]
 
 
+_use_count: Callable[[torch.Tensor], int] = vars(torch._C.TensorBase)["_use_count"]
+
+
 def allow_in_foreach(subclass: type[torch.Tensor]) -> None:
     """Have torch's optimizers and clipping use the list ops for this subclass."""
     from torch.optim.optimizer import _foreach_supported_types as for_optimizers
@@ -98,6 +101,11 @@ def without_python_dispatch() -> Any:
 def storage_id(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors that share memory."""
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
+
+
+def is_only_pythons(tensor: torch.Tensor) -> bool:
+    """Whether nothing inside torch holds it, such as a graph that saved it, or a view of it."""
+    return _use_count(tensor) == 1
 
 
 def as_class(kind: type[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:

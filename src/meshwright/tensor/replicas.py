@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 import warnings
 from collections import deque
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -25,6 +25,8 @@ _MOST_NOTES = 1024
 _MOST_ELEMENTS = 1 << 16
 # Of the tensor's norm. GPU kernels may round the same work differently.
 TOLERANCE = 1e-3
+
+Key = TypeVar("Key")
 
 
 class Source(NamedTuple):
@@ -79,14 +81,11 @@ def compare(mesh: Mesh, group: Group) -> None:
         for each in own.notes
         if each.number > seen
     }
-    first: dict[Hashable, tuple[int, Sequence[float]]] = {}
-    for rank, theirs in zip(group, all_gather_object(mine, group)):
-        for key, fingerprint in theirs.items():
-            other, expected = first.setdefault(key, (rank, fingerprint))
-            if differ(fingerprint, expected) and (problem := key[0].problem) not in own.reported:
-                own.reported.add(problem)
-                ranks = f"rank {other} and rank {rank}"
-                warnings.warn(problem.replace("{ranks}", ranks), RuntimeWarning, stacklevel=2)
+    for key, first, second in differences(zip(group, all_gather_object(mine, group))):
+        if (problem := key[0].problem) not in own.reported:
+            own.reported.add(problem)
+            ranks = f"rank {first} and rank {second}"
+            warnings.warn(problem.replace("{ranks}", ranks), RuntimeWarning, stacklevel=2)
 
 
 def _notes_on(mesh: Mesh) -> _Notes:
@@ -105,5 +104,13 @@ def fingerprint_of(tensor: torch.Tensor, most: int = _MOST_ELEMENTS) -> torch.Te
     return torch.stack([values.norm(), (values * weights).sum()])
 
 
-def differ(first: Sequence[float], second: Sequence[float], tolerance: float = TOLERANCE) -> bool:
-    return math.dist(first, second) > tolerance * max(first[0], second[0])
+def differences(
+    by_rank: Iterable[tuple[int, Mapping[Key, Sequence[float]]]], tolerance: float = TOLERANCE
+) -> Iterator[tuple[Key, int, int]]:
+    """Each key whose fingerprints differ, with the first rank that has it and one that differs."""
+    first: dict[Key, tuple[int, Sequence[float]]] = {}
+    for rank, fingerprints in by_rank:
+        for key, found in fingerprints.items():
+            other, expected = first.setdefault(key, (rank, found))
+            if math.dist(found, expected) > tolerance * max(found[0], expected[0]):
+                yield key, other, rank

@@ -287,6 +287,13 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
 
 
+def has_plain_values(tensor: torch.Tensor) -> bool:
+    """Whether its elements lie in its own memory, where its strides say."""
+    if torch.nn.parameter.is_lazy(tensor) or _torch.has_python_dispatch(tensor):
+        return False
+    return is_dense(tensor) and not tensor.is_meta
+
+
 def mark_written(tensor: torch.Tensor) -> None:
     """Call after changing a shard in place, so that views and autograd learn of it."""
     if isinstance(tensor, ShardedTensor):

@@ -14,7 +14,7 @@ from meshwright._frames import user_line
 from meshwright.comm import job
 from meshwright.comm.objects import all_gather_object, broadcast_object
 from meshwright.comm.trace import Label
-from meshwright.tensor.sharded import ShardedTensor, is_dense
+from meshwright.tensor.sharded import ShardedTensor, has_plain_values
 from meshwright.train.aliases import aliased_parameters
 from meshwright.train.config.context import ParallelContext, warn_of_idle_options
 from meshwright.train.layerwise import declared_layout, replicas
@@ -70,8 +70,8 @@ def _warn_of_unequal_values(model: nn.Module) -> None:
 
 def _holds_values(tensor: Tensor) -> bool:
     """False for meta tensors, and for the expanded ones that stand in until values are loaded."""
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and is_dense(tensor)
-    return is_plain and not tensor.is_meta and 0 not in tensor.stride()
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and has_plain_values(tensor)
+    return is_plain and 0 not in tensor.stride()
 
 
 def _fingerprint(tensor: Tensor) -> list[int]:

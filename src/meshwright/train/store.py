@@ -21,7 +21,7 @@ from meshwright.layout.split import Axis, Cut, Split
 from meshwright.mesh.mesh import Mesh
 from meshwright.tensor.sharded import ShardedTensor
 from meshwright.tensor.stages import note_stage
-from meshwright.train.aliases import aliased_parameters
+from meshwright.train.aliases import OldViews, aliased_parameters
 from meshwright.train.config.context import ParallelContext
 from meshwright.train.layerwise import replicas
 from meshwright.train.optimizers import shard_parameter, watch_optimizers
@@ -76,7 +76,11 @@ class Store:
     ) -> None:
         """Leaves each parameter that is to be cut with only this rank's shard."""
         self._model, self._context = model, context
-        _warn_of_what_sharding_loses(model, states)
+        cut = [s for s in states if s.is_cut and not isinstance(s.parameter, ShardedTensor)]
+        aliased = aliased_parameters(model) if cut else {}
+        _warn_of_what_sharding_loses(cut, aliased)
+        not_warned_of = {s.name: s.parameter for s in cut if s.name not in aliased}
+        self.old_views = OldViews(model, not_warned_of)
         for state in states:
             _place(state)
         self._take(states)
@@ -188,9 +192,7 @@ def compute_dtypes(model: nn.Module, param_dtype: torch.dtype | None) -> dict[st
     }
 
 
-def _warn_of_what_sharding_loses(model: nn.Module, states: list[ParameterState]) -> None:
-    cut = [s for s in states if s.is_cut and not isinstance(s.parameter, ShardedTensor)]
-    aliased = aliased_parameters(model) if cut else {}
+def _warn_of_what_sharding_loses(cut: list[ParameterState], aliased: Mapping[str, str]) -> None:
     if names := [state.name for state in cut if state.name in aliased]:
         more = f" (as for {len(names) - 1} more)" if len(names) > 1 else ""
         warnings.warn(

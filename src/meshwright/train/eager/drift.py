@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from meshwright._frames import user_line
-from meshwright._torch import BatchNorm, has_python_dispatch, version
+from meshwright._torch import BatchNorm, version
 from meshwright.comm import job
-from meshwright.tensor.replicas import TOLERANCE, differ, fingerprint_of
-from meshwright.tensor.sharded import current_local, is_dense
+from meshwright.tensor.replicas import TOLERANCE, differences, fingerprint_of
+from meshwright.tensor.sharded import current_local, has_plain_values
 from meshwright.train.config.context import ParallelContext
 from meshwright.train.eager.rendezvous import Rendezvous
 from meshwright.train.layerwise import declared_layout
@@ -52,6 +52,7 @@ class Replicas:
             return
         calls = self._calls = self._calls + 1
         if calls > 1 and not (calls & (calls - 1) and calls % _MOST_CALLS_UNCHECKED):
+            self._store.old_views.check()
             copies = self._copies()
             found = [fingerprint_of(each, _SAMPLE) for each in copies.values()]
             found = [each.to(found[0].device) for each in found]  # to wait for the device once
@@ -71,19 +72,16 @@ class Replicas:
         return {
             shard: each
             for shard, each in found.items()
-            if shard[0] not in self.explained and _has_plain_values(each)
+            if shard[0] not in self.explained and has_plain_values(each)
         }
 
     def _compare(self, everyones: list[dict[Shard, list[float]]]) -> None:
         on_cpu = all(parameter.is_cpu for parameter in self._store.parameters)
-        first: dict[Shard, tuple[int, list[float]]] = {}
-        for rank, theirs in enumerate(everyones):
-            for shard, fingerprint in theirs.items():
-                other, expected = first.setdefault(shard, (rank, fingerprint))
-                if differ(fingerprint, expected, _CPU_TOLERANCE if on_cpu else TOLERANCE):
-                    self._is_on = False
-                    warnings.warn(self._warning(shard[0], other, rank), stacklevel=2)
-                    return
+        tolerance = _CPU_TOLERANCE if on_cpu else TOLERANCE
+        for (name, _), first, second in differences(enumerate(everyones), tolerance):
+            self._is_on = False
+            warnings.warn(self._warning(name, first, second), stacklevel=2)
+            return
 
     def _warning(self, name: str, first: int, second: int) -> str:
         own_loss = (
@@ -143,10 +141,6 @@ class Drift:
         named = {state.name: state.parameter for state in self._store.states if not state.is_cut}
         named |= dict(self._model.named_buffers())
         return {n: t for n, t in named.items() if id(t) not in skipped and not declared_layout(t)}
-
-
-def _has_plain_values(tensor: Tensor) -> bool:
-    return is_dense(tensor) and not (tensor.is_meta or has_python_dispatch(tensor))
 
 
 def _sums(tensors: dict[str, Tensor]) -> Changes:
