@@ -24,13 +24,12 @@ class ExpertLoad:
         self._held = _most_routed_bytes(steps) if routes else 0
         # For each layer, its latest rows over those of the plan.
         self._loads = dict.fromkeys(routes, 1.0)
-        self._total, self._warned = float(len(routes)), False
+        self._warned = False
 
     def note(self, route: Run, ids: torch.Tensor) -> None:
         """`ids` has an entry for each row that the route has brought to this rank."""
-        load = len(ids) / max(route.writes[-1].sharding.largest_numel, 1)
-        self._total, self._loads[route] = self._total + load - self._loads[route], load
-        mean = self._total / len(self._loads)
+        self._loads[route] = len(ids) / max(route.writes[-1].sharding.largest_numel, 1)
+        mean = sum(self._loads.values()) / len(self._loads)
         if self._spare is None or self._warned or (mean - 1) * self._held <= self._spare:
             return
         self._warned, excess = True, round((mean - 1) * self._held - self._spare)

@@ -121,11 +121,10 @@ class Traces:
         Where one might, a capture with twice the rows decides.
         """
         if self._returned_sizes is None:
-            graph, rows = self.main.capture.graph, point.shapes[self.row_inputs[0]][0]
-            trail = follow(graph, {graph.inputs[at]: 0 for at in self.row_inputs})
-            own = (graph.outputs.get(key) for key in range(len(returned.paths)))
-            only_rows = bool(returned.paths) and all(value in trail.places for value in own)
-            places, doubled = possible_sizes(returned, rows, only_rows), {}
+            rows = point.shapes[self.row_inputs[0]][0]
+            places, doubled = possible_sizes(returned, rows, only_rows=True), {}
+            if places and not self._returns_only_rows(returned):
+                places = possible_sizes(returned, rows, only_rows=False)
             if places:
                 shapes = with_rows(point, self.row_inputs, 2 * rows).shapes
                 specs = [spec._replace(shape=shape) for spec, shape in zip(self.specs, shapes)]
@@ -134,6 +133,12 @@ class Traces:
             numbers = returned.numbers
             self._returned_sizes = {at for at in places if doubled.get(at) == 2 * numbers[at]}
         return self._returned_sizes
+
+    def _returns_only_rows(self, returned: Structure) -> bool:
+        graph = self.main.capture.graph
+        trail = follow(graph, {graph.inputs[at]: 0 for at in self.row_inputs})
+        own = (graph.outputs.get(key) for key in range(len(returned.paths)))
+        return bool(returned.paths) and all(value in trail.places for value in own)
 
     def _capture(
         self,
