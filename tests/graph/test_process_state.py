@@ -19,6 +19,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 import meshwright as mw
 from meshwright.graph.capture.capture import InputSpec, capture
@@ -126,6 +127,11 @@ def test_a_library_may_use_the_system_to_set_itself_up():
         "(m.known or m.known.append(os.path.exists('.')) or m.known)[0]", source, known=[]
     )
     assert captured(once).side_effect is None
+
+
+def test_torch_may_use_the_system_for_itself():
+    # `torch.compile` does this each time that it is called.
+    assert captured(Scaled("len(cache_dir())")).side_effect is None
 
 
 def test_another_thread_has_other_thread_locals():

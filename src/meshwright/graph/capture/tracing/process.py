@@ -90,13 +90,12 @@ class Process:
         elif id(function) in _USERS_EFFECTS and _owner(frame) is Owner.USER:
             self._note(_USERS_EFFECTS[id(function)])
         elif id(function) in _OPENERS:
-            self._uses_system(frame, "it opens a file")
+            self._uses_system(_client(frame, through_torch=True), "it opens a file")  # `torch.load`
         elif getters.is_c_getter(function, arguments):
-            # What torch asks for its own purposes picks kernels, and does not change the result.
-            if not frame.f_code.co_filename.startswith(TORCH) and _client(frame) in _MODELS:
+            if _client(frame) in _MODELS:
                 self.ask(function, arguments, _spelled(function))
         elif _leads_to_system(function):
-            self._uses_system(frame, f"it uses the system, through `{_spelled(function)}`")
+            self._uses_system(_client(frame), f"it uses the system, through `{_spelled(function)}`")
 
     def on_c_call(self, frame: FrameType, function: Any, arguments: Sequence[Any]) -> None:
         """An extension that is given nothing, or only names, must go by a state of its own."""
@@ -104,7 +103,7 @@ class Process:
         is_extension = module and module_owner(module) is not Owner.RUNTIME
         if is_extension and all(type(each) in (str, bytes) for each in arguments):
             effect = f"it calls `{_spelled(function)}`, whose state cannot be watched"
-            self._uses_system(frame, effect)
+            self._uses_system(_client(frame), effect)
 
     def on_python_getter(self, frame: FrameType) -> None:
         """The frame is that of one of torch's or NumPy's getters, which has just been called."""
@@ -143,8 +142,8 @@ class Process:
             self.ask(getattr, [holder, name], name)
         return value
 
-    def _uses_system(self, frame: FrameType, effect: str) -> None:
-        if (client := _client(frame)) is Owner.USER:
+    def _uses_system(self, client: Owner, effect: str) -> None:
+        if client is Owner.USER:
             self._note(effect)
         elif client is Owner.LIBRARY:
             self.librarys_effect = self.librarys_effect or (effect, self._line())
@@ -159,9 +158,14 @@ def _owner(frame: FrameType) -> Owner:
     return file_owner(frame.f_code.co_filename)
 
 
-def _client(frame: FrameType) -> Owner:
-    """For whom this frame works: `Path.exists` and `np.load` use the system for their caller."""
+def _client(frame: FrameType, *, through_torch: bool = False) -> Owner:
+    """For whom this frame works: `Path.exists` and `np.load` use the system for their caller.
+
+    Torch does so to pick kernels and to find its caches, which does not change a result.
+    """
     while frame.f_back and _owner(frame) is Owner.RUNTIME:
+        if frame.f_code.co_filename.startswith(TORCH) and not through_torch:
+            break
         frame = frame.f_back
     return _owner(frame)
 
