@@ -125,6 +125,77 @@ def test_any_loss_in_micro_batches(name):
     assert_close(mw.simulate(train, 2), [one_device(Scored(LOSSES[name]), BATCH)] * 2)
 
 
+def counted(y):
+    return y.bincount(minlength=3)
+
+
+def through_experts(model, scores, y):
+    out, experts = torch.zeros_like(scores), model.head.weight.view(3, 2, 3)
+    for expert in (counted(y) > 0).nonzero()[:, 0]:
+        own = y == expert
+        out[own] += (scores[own] @ experts[expert].T).sum(1, True) * scores[own, expert, None]
+    return out.square().mean()
+
+
+CHOICES = {
+    "columns": lambda m, s, y: s[:, counted(y) > 0].square().mean(),
+    "one column": lambda m, s, y: s[:, counted(y).argmax()].square().mean(),
+    "weights": lambda m, s, y: F.linear(s, m.head.weight[y.unique(), :3]).square().mean(),
+    "rows": lambda m, s, y: s[(counted(y) > 1)[y]].square().mean(),
+    "output": lambda m, s, y: s * (y == counted(y).argmax())[:, None],
+    "put back": through_experts,
+}
+
+
+@pytest.mark.parametrize("name", CHOICES)
+def test_a_choice_by_counts_over_the_rows_is_the_global_batchs(name):
+    batch = BATCH | {"y": torch.tensor([0, 0, 0, 1, 2, 2, 1, 2])}
+
+    def call():
+        return mw.parallelize(Uncapturable(CHOICES[name]), mine(batch))(**mine(batch)).detach()
+
+    results, told = recorded(call)
+    expected = Scored(CHOICES[name])(**batch).detach()
+    assert_close(results, list(expected.chunk(2)) if expected.ndim else [expected] * 2)
+    assert any("whole batch" in each for each in told) == (name != "put back")
+
+
+def preference(cut):
+    def loss(model, scores, y):
+        chosen, rejected = cut(torch.cat([scores, scores.sin()]).logsumexp(1), len(scores))
+        return -F.logsigmoid(chosen - rejected).mean()
+
+    return loss
+
+
+DIVISIBLE = {
+    "chunks": preference(lambda both, rows: both.chunk(2)),
+    "slices": preference(lambda both, rows: (both[:rows], both[rows:])),
+    "nanmean": lambda m, s, y: s.square().masked_fill(y[:, None] < 0, torch.nan).nanmean(),
+}
+
+
+@pytest.mark.parametrize("name", DIVISIBLE)
+def test_losses_that_keep_their_micro_batches(name):
+    def train():
+        model = mw.parallelize(Uncapturable(DIVISIBLE[name]), mine(BATCH), grad_accumulation_step=2)
+        return model.step(**split(BATCH, (5, 3))), gradients_of(model)
+
+    results, told = recorded(train)
+    assert_close(results, [one_device(Scored(DIVISIBLE[name]), BATCH)] * 2)
+    assert all("runs eagerly" in each for each in told), told
+
+
+def test_a_plain_size_that_parts_the_halves_by_chance():
+    loss = preference(lambda both, rows: (both[:4], both[-4:]))
+
+    def train():
+        model = mw.parallelize(Uncapturable(loss), mine(BATCH))
+        return model.step(**mine(BATCH)), gradients_of(model)
+
+    assert_close(recorded(train)[0], [one_device(Scored(loss), BATCH)] * 2)
+
+
 def picked(scores, y):
     return scores[y == 2].square()
 

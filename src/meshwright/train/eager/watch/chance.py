@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.rules.operands import flat_outputs
 from meshwright.train.eager.watch.counts import Count, Derived
 from meshwright.train.eager.watch.rows import RowDim
 
@@ -77,6 +78,29 @@ def keeps_all_by_chance(item: Any, own: int, total: int) -> bool:
     if any(type(each) not in (int, type(None)) for each in (item.start, item.stop, item.step)):
         return False
     return len(range(own)[item]) == own and len(range(total)[item]) < total
+
+
+def keeps_runs_whole(name: str, args: Any, kwargs: Any, rows: RowDim) -> bool:
+    """Whether a cut falls between the runs of rows in `cat([chosen, rejected])`, for any rows.
+
+    It does if it is given as a number of chunks or as counts of rows, but not as a plain size.
+    """
+    length = args[0].shape[rows.dim]
+    taken, run = taken_of_rows(name, args, kwargs, rows.dim), length // rows.outer
+    if not (rows.in_order and rows.main and run and isinstance(taken, slice)):
+        return False
+    if name == "chunk":
+        return len(args) > 1 and type(args[1]) is int and args[1] > 0 and rows.outer % args[1] == 0
+    if name == "getitem":
+        if not all(isinstance(each, slice) for each in flat_outputs(args[1])):
+            return False
+    elif name != "split":
+        return False
+    ends = [end for end in flat_outputs([taken.start, taken.stop]) if end is not None]
+    if not all(isinstance(end, Count) and end.total for end in ends) or taken.step is not None:
+        return False
+    is_empty = name == "getitem" and not range(length)[taken]
+    return not is_empty and all(int.__index__(end) % run == 0 for end in ends)
 
 
 def cuts_by_position(item: slice, is_float: bool, may_be_data: bool) -> bool:

@@ -35,9 +35,9 @@ class Escapes:
     """Whether the user's code has found a count of picked rows to be zero."""
     problem: str | None = None
 
-    def complain(self, what: str) -> None:
+    def complain(self, what: str, line: str | None = None) -> None:
         """Notes why the call may not give one device's result. The first reason is kept."""
-        self.problem = self.problem or f"{what} ({user_line()})"
+        self.problem = self.problem or f"{what} ({line or user_line()})"
 
 
 class Derived:

@@ -125,9 +125,16 @@ def deviation(mean_of: Any, *args: Any, **kwargs: Any) -> Tensor:
     return squared.masked_fill(squared == 0, 1).sqrt().masked_fill(squared == 0, 0)
 
 
-# The functions that are computed from several joined means.
+def nanmean(mean_of: Callable[[Tensor, float], tuple[Tensor, float]], x: Tensor) -> Tensor:
+    """`torch.nanmean` of all entries, with `mean_of` as in `batch_norm`."""
+    own = int((~x.isnan()).sum())
+    return mean_of(x.nansum() / max(own, 1), own)[0]
+
+
+# The functions that are computed from joined means.
 FROM_MEANS: Mapping[str, Callable[..., Tensor]] = {
     "batch_norm": batch_norm,
     "var": variance,
     "std": deviation,
+    "nanmean": nanmean,
 }

@@ -26,6 +26,7 @@ def review(watch: Watch, engine: Engine, output: Any, loss: Tensor | None, has_g
     if loss is not None and is_local(tags.get(loss)):
         escapes.complain("the loss is no sum or mean over the rows that could be followed")
     tensors, structure = flatten(output)
+    watch.tracker.choices.require_none(tensors)
     for path, tensor in zip(structure.paths, tensors):
         if isinstance(tag := tags.get(tensor), RowDim):
             sites.outputs[path] = tag.dim

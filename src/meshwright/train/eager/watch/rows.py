@@ -78,10 +78,10 @@ class NoRule(Exception):
 
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "reshape"}
 _PIECES = {"slice", "select", "unbind", "split", "split_with_sizes", "narrow", "unsafe_split"}
-_PICKS = {"index", "_unsafe_index", "index_select", "gather"}
-_PUTS = {"index_put", "_index_put_impl", "_unsafe_index_put", "index_add", "index_copy", "scatter"}
-_PUTS |= {"scatter_add", "scatter_reduce", "index_fill", "masked_scatter", "index_reduce"}
-_PUTS |= {"slice_scatter", "select_scatter"}
+PICKS = {"index", "_unsafe_index", "index_select", "gather"}
+PUTS = {"index_put", "_index_put_impl", "_unsafe_index_put", "index_add", "index_copy", "scatter"}
+PUTS |= {"scatter_add", "scatter_reduce", "index_fill", "masked_scatter", "index_reduce"}
+PUTS |= {"slice_scatter", "select_scatter"}
 _LISTS = {"nonzero", "masked_select"}
 _TALLIES = {"bincount", "histc"}
 _SORTS = {"sort", "unique_consecutive", "_unique2", "unique_dim", "searchsorted", "isin"}
@@ -97,12 +97,12 @@ def follow_rows(
     """The tags of an op's results. `given` has its operands in order, some with rows."""
     tags, name = _follow(op, args, kwargs, given, out), op_name(op)
     rowed = [tag for _, tag in given if isinstance(tag, RowDim)]
-    pairs_entries = name not in _PICKS | _PUTS and out[0].is_floating_point()
+    pairs_entries = name not in PICKS | PUTS and out[0].is_floating_point()
     in_place = any(rows.in_order and rows.main for rows in rowed)
     if pairs_entries and in_place and any(rows.is_sorted for rows in rowed):
         raise RowsMeet
     index_only = any(rows.index_only for rows in rowed)
-    if not index_only or name in _PUTS or (name in _PICKS and given[0][1] is not None):
+    if not index_only or name in PUTS or (name in PICKS and given[0][1] is not None):
         return tags
     # Such values are harmless only on their way to becoming an index.
     if any(result.is_floating_point() or result.dtype == torch.bool for result in out):
@@ -122,6 +122,11 @@ def _follow(
         return [_reshaped(first.shape, out[0].shape, rows, name, args, first.is_floating_point())]
     if name in _PIECES and first.is_floating_point() and (tags := _pieces(name, args, rows, out)):
         return tags
+    if name == "cat" and rows.size == 1 and rows.in_order and rows.main:
+        # The rule has no factor for a single row.
+        alike = all(tag == rows and each.shape == first.shape for each, tag in given)
+        if alike and out[0].shape[rows.dim] != first.shape[rows.dim]:
+            return [rows._replace(outer=rows.outer * len(given))]
     if name.startswith("new_"):
         return []
     if name in ("tril", "triu") and rows.main and rows.dim >= first.ndim - 2:
@@ -133,9 +138,9 @@ def _follow(
         return [PartialOverRows(None), rows._replace(index_only=True), PartialOverRows(None)]
     if name in _LISTS or (name == "repeat_interleave" and first.ndim == 1):
         return [_picked(out[0], 0, rows)]
-    if name in _PICKS and (tag := _picks(name, args, given, out[0])):
+    if name in PICKS and (tag := _picks(name, args, given, out[0])):
         return [tag]
-    if name in _PUTS and isinstance(given[0][1], RowDim):
+    if name in PUTS and isinstance(given[0][1], RowDim):
         return [given[0][1]._replace(is_sorted=False)]
     if name == "_grouped_mm" and given[0][0].ndim == 2 and given[1][0].ndim == 3:
         return [rows]
@@ -163,7 +168,7 @@ def _by_rule(
             tags.append(_picked(result, rows.dim, rows, by_data=False))
         elif name in _PIECES and result.shape == first.shape:
             tags.append(rows)
-        elif name in _PUTS and not places:
+        elif name in PUTS and not places:
             tags.append(PartialOverRows("sum" if name.endswith("add") else None))
         elif needs_all or len({at for at, _, _ in places}) > 1:
             # Integers are bookkeeping: sorting tokens by expert, or walking over the rows.

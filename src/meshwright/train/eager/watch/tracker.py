@@ -13,6 +13,7 @@ from meshwright._torch import OpOverload
 from meshwright.rules.operands import flat_outputs, substitute
 from meshwright.rules.table import decomposition_for
 from meshwright.train.eager.draws import ALIKE, OWN, Draw, Draws, is_random, undecomposed
+from meshwright.train.eager.watch.choices import Choices
 from meshwright.train.eager.watch.counts import Escapes, in_users_code
 from meshwright.train.eager.watch.rows import (
     NoRule,
@@ -43,6 +44,7 @@ class Tracker(_torch.TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.tags: Any = _torch.WeakIdKeyDictionary()
         self._running: Any = _torch.WeakIdKeyDictionary()
+        self.choices = Choices(escapes)
         self.feeds_back = False
         """Whether something that was computed from all rows flows back into each."""
         self.activation_bytes = 0
@@ -92,6 +94,7 @@ class Tracker(_torch.TorchDispatchMode):
             out = written or [each for each in flat_outputs(result) if isinstance(each, Tensor)]
             if not written and not op.is_view:
                 self.activation_bytes += sum(t.numel() * t.itemsize for t in out)
+            self.choices.follow(op_name(op), given, out, bool(written))
             following = self.follows_rows and not self.escapes.problem
             if following and out and any(tag is not None for _, tag in given):
                 self._tag(op, args, kwargs, given, out, written=bool(written))
@@ -186,6 +189,7 @@ class Tracker(_torch.TorchDispatchMode):
         self.drawn.append(draw)
         result = self.draws.run(op, args, kwargs, draw)
         out = [each for each in flat_outputs(result) if isinstance(each, Tensor)]
+        self.choices.follow(op_name(op), given, out, written=False)
         if tags:
             self._tag(op, args, kwargs, given, out, written=False)
         elif counts:

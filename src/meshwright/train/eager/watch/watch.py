@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -10,13 +11,14 @@ import torch
 from torch import Tensor
 
 from meshwright._torch import in_custom_function
+from meshwright.comm.scalars import Scalar
 from meshwright.rules.operands import flat_outputs
 from meshwright.train.eager.draws import Draws
 from meshwright.train.eager.joins import Joins
 from meshwright.train.eager.opaque import ROW_BY_ROW
 from meshwright.train.eager.rendezvous import Need
 from meshwright.train.eager.watch import backward, reductions
-from meshwright.train.eager.watch.chance import INDEXING
+from meshwright.train.eager.watch.chance import INDEXING, keeps_runs_whole
 from meshwright.train.eager.watch.counting import TAKE_SIZES, Counting, sizes_in
 from meshwright.train.eager.watch.counts import (
     Count,
@@ -130,6 +132,11 @@ class Watch(Interceptor):
             self.sites.actions[key] = action
         return result
 
+    def _join(self, part: Tensor, op: str, need: Need, terms: Scalar | None = None) -> Tensor:
+        if need is Need.WANTED:
+            self.tracker.choices.require_none([part])
+        return super()._join(part, op, need, terms)
+
     def _note_site(
         self, site: Site, frame: FrameType, given: Hashable, action: Action, is_loss: bool
     ) -> None:
@@ -162,6 +169,8 @@ class Watch(Interceptor):
         self._require_separable(name, first, args, kwargs)
         if isinstance(first, RowDim) and name in INDEXING:
             self.counting.indexed(name, args, kwargs, frame)
+            if first.outer > 1 and keeps_runs_whole(name, args, kwargs, first):
+                return NOTHING, self._cut_into_runs(partial(function, **kwargs), args, first)
         args = self._join_operands(operands, args)
         for position, _, _ in operands:
             if isinstance(args[position], Tensor) and all(self._entry.joined):
@@ -172,7 +181,10 @@ class Watch(Interceptor):
                 return Action(operands, name), self._from_means(name, args, kwargs, first)
             if first is Other.LOCAL:
                 self.escapes.complain("batch norm takes statistics of one rank's data")
-        if name in ("var", "std") and _spreads_over_rows(first, args, kwargs):
+        is_nanmean = (
+            name == "nanmean" and isinstance(first, RowDim) and len(args) + len(kwargs) == 1
+        )
+        if is_nanmean or (name in ("var", "std") and _spreads_over_rows(first, args, kwargs)):
             return Action(operands, name), self._from_means(name, args, kwargs, Other.GLOBAL)
         if name in ("scatter_add", "index_add") and self._is_tally(args):
             self.tracker.follows_rows = False
@@ -206,6 +218,8 @@ class Watch(Interceptor):
             self.numbers.given.append(result)
         if full_name == "__set__" and function.__self__.__name__ == "data":  # type: ignore[attr-defined]
             self.tags[args[0]] = self.counting.tag(args[1])
+        if name in ("getitem", "setitem", "select") and is_users(frame.f_code):
+            self._note_choice(name, args, result)
         if name == "arange":
             self.counting.number_rows(result)
         if name in ("grad", "backward") and tracker.feeds_back:
@@ -269,6 +283,12 @@ class Watch(Interceptor):
         if tag is None and not any(self.counting.tag(each) for each in flat_outputs(args)):
             self.numbers.made(name, result, frame)
 
+    def _note_choice(self, name: str, args: Any, result: Tensor) -> None:
+        """An index without dims reaches the ops as a plain integer, so the tracker misses it."""
+        index = flat_outputs(args[1:2] if name == "setitem" else args[1:])
+        if any(isinstance(self.counting.tag(i), PartialOverRows) and not i.ndim for i in index):
+            self.tracker.choices.add(args[0] if name == "setitem" else result, name == "setitem")
+
     def _is_tally(self, args: Any) -> bool:
         """Whether a `scatter_add` or `index_add` adds the rows into bins that all ranks share."""
         if len(args) != 4 or self.counting.tag(args[0]) not in (None, Other.TOTAL):
@@ -319,6 +339,12 @@ class Watch(Interceptor):
         for each in flat_outputs(result):
             if isinstance(each, Tensor) and tag is not None:
                 self.tags[each] = tag
+        return result
+
+    def _cut_into_runs(self, function: Function, args: Any, rows: RowDim) -> Any:
+        result, run = self._row_by_row(function, args, None), args[0].shape[rows.dim] // rows.outer
+        for piece in flat_outputs(result):
+            self.tags[piece] = rows._replace(outer=piece.shape[rows.dim] // run)
         return result
 
     def _recurrent(self, function: Function, args: Any, rows: RowDim) -> Any:

@@ -92,6 +92,7 @@ class _Alone(Watch):
 
         with callee.running(seed=0):
             watch.results = callee(tensors, callee.numbers, watched).results
+        watch.tracker.choices.require_none(watch.results)
         watch.problem = watch.problem or watch.escapes.problem
         if any(ALIKE in action.draws for action in watch.sites.actions.values()):
             watch.problem = watch.problem or "it draws random numbers that all rows share"
