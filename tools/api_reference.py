@@ -45,7 +45,7 @@ LEFT_OUT = {
     "Cluster": "for_job links mesh_shapes",
     "Layout": "bind of smallest_shape",
     "Mesh": "axis_index group_along",
-    "ParallelModule": "load_state_dict state_dict train",
+    "ParallelModule": "apply load_state_dict state_dict train",
     "PendingSave": "start",
     "ShardedTensor": "data",
     "Stats": "count_eager",

@@ -248,3 +248,10 @@ def test_a_model_is_parallelised_once_and_not_pickled():
             pickle.dumps(model)
 
     mw.simulate(run, 2)
+
+
+def test_apply_meets_the_root_by_its_own_class():
+    plain, met = nn.Sequential(nn.Linear(2, 2)), []
+    model = mw.parallelize(plain, parallel_mode="data_parallel")
+    assert model.apply(met.append) is model
+    assert met == [plain[0], plain]

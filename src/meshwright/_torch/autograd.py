@@ -1,11 +1,14 @@
 """The insides of autograd."""
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
 import torch
+
+_RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 
 
 def newest_autograd_node() -> int:
@@ -66,6 +69,25 @@ def version(tensor: torch.Tensor) -> int:
 def saved_by_node(node: object, name: str) -> Any:
     """An argument or result that an autograd node kept for backward."""
     return getattr(node, f"_saved_{name}")
+
+
+def has_saved(node: object, name: str) -> bool:
+    """Whether a node was given this optional tensor, also after backward has freed it."""
+    try:
+        return saved_by_node(node, name) is not None
+    except RuntimeError:
+        return True
+
+
+def backward_roots(thread: int) -> list[Any]:
+    """The nodes from which that thread's `backward()` started. Autograd itself does not tell."""
+    frame = sys._current_frames().get(thread)
+    while frame is not None and frame.f_code is not _RUN_BACKWARD:
+        frame = frame.f_back
+    if frame is None or frame.f_back is None or frame.f_back.f_code.co_name != "backward":
+        return []
+    outputs = frame.f_locals["t_outputs"]
+    return [each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in outputs]
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -76,9 +76,9 @@ def label_counts(loss: Tensor, rows: int | None, in_doubt: Callable[[], None]) -
     A single count stays on its device. `in_doubt` is called if a count of 1 may be a clamped 0.
     """
     cross_entropies, quotients, means = [], [], []
-    for node in autograd_nodes([loss.grad_fn], _is_arithmetic):
+    for node in autograd_nodes([loss.grad_fn], is_arithmetic):
         kind = node.name()
-        if kind.startswith("NllLoss") and saved_by_node(node, "reduction") == _MEAN_REDUCTION:
+        if kind.startswith("NllLoss") and is_mean(node):
             cross_entropies.append(scalar(saved_by_node(node, "total_weight")))
         elif kind == "DivBackward0":
             (above, _), (below, _) = node.next_functions
@@ -93,9 +93,7 @@ def label_counts(loss: Tensor, rows: int | None, in_doubt: Callable[[], None]) -
                     if not is_sure and not isinstance(count, Tensor) and scalar(loss) == 0:
                         in_doubt()
                 quotients.append(count)
-        elif kind in _MEANS or (
-            kind in _ENTRYWISE_LOSSES and saved_by_node(node, "reduction") == _MEAN_REDUCTION
-        ):
+        elif is_mean(node):
             means += [_entries(each, at, rows) for each, at in node.next_functions[:1] if each]
     counts = cross_entropies or quotients
     if any(picked for _, picked in means):
@@ -152,7 +150,7 @@ def _is_first_layer(node: Any, ndim: int) -> bool:
     if node.name() in _INPUT_OF_LAYER:
         return not any(each for each, _ in operands[_INPUT_OF_LAYER[node.name()]])
     dims = [len(gradient_shape(each, at)) for each, at in operands if each]
-    return _is_arithmetic(node) and len(dims) < len(operands) and max(dims) < ndim
+    return is_arithmetic(node) and len(dims) < len(operands) and max(dims) < ndim
 
 
 def _unclamped(count: Scalar, total: Any, counts_rows: bool) -> tuple[Scalar, bool]:
@@ -199,7 +197,7 @@ def _nothing_if_empty(count: Scalar, gradients: tuple[Any, ...], _: object) -> A
 
 def is_divided_by(loss: Tensor, number: Scalar) -> bool:
     """Whether a term of `loss` was divided by this number, which has no gradient."""
-    nodes = autograd_nodes([loss.grad_fn], _is_arithmetic)
+    nodes = autograd_nodes([loss.grad_fn], is_arithmetic)
     quotients = (n for n in nodes if n.name() == "DivBackward0" and not n.next_functions[1][0])
     divisors = [saved_by_node(node, "other") for node in quotients]
     if isinstance(number, Tensor) and any(_is_same(number, each) for each in divisors):
@@ -242,7 +240,7 @@ def leaves(tensor: Tensor) -> Iterator[Tensor]:
     return (node.variable for node in nodes if hasattr(node, "variable"))
 
 
-def _is_arithmetic(node: Any) -> bool:
+def is_arithmetic(node: Any) -> bool:
     return node.name().partition("Backward")[0] in _ARITHMETIC
 
 
@@ -256,9 +254,6 @@ def autograd_nodes(starts: Iterable[Any], passes: Callable[[Any], bool]) -> Iter
             yield node
             if passes(node):
                 pending += [operand for operand, _ in node.next_functions]
-
-
-is_arithmetic = _is_arithmetic
 
 
 def is_mean(node: Any) -> bool:

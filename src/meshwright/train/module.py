@@ -6,7 +6,7 @@ import copy
 import math
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -59,9 +59,9 @@ class ParallelModule(nn.Module):
     """What `parallelize` returns. Its submodules, parameters and their names are the model's own.
 
     Any other attribute is read from the model and set on it. `state_dict`, `load_state_dict`,
-    `train` and `eval` are the model's too; `full_state_dict` gives whole tensors. If the model has
-    its own `step`, `plan` or the like, assignment reaches that, and you read it through `module`.
-    `modules()` and `apply` meet this object in place of the model; call them on `module` for that.
+    `train`, `eval` and `apply` are the model's too; `full_state_dict` gives whole tensors. If the
+    model has its own `step` or the like, assignment reaches that, and you read it through `module`.
+    `modules()` starts with this object in place of the model; call it on `module` for that.
 
     Attributes:
         module: The model that was given.
@@ -200,6 +200,10 @@ class ParallelModule(nn.Module):
     def train(self, mode: bool = True) -> Self:
         self.module.train(mode)
         vars(self).update(training=mode)
+        return self
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        self.module.apply(fn)
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
@@ -349,6 +353,8 @@ class ParallelModule(nn.Module):
         result = result or self._dispatcher.run(call, scale * repeats)
         if doing == "step":
             return result.loss
+        if call.grad_enabled and not (recomputes or call.whole):
+            engine.outside.after_call(result.output, result.loss, call.counts)
         if result.loss is not None and result.loss.requires_grad:
             inputs.watch(result.loss)
             if repeats != 1:

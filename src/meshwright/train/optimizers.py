@@ -80,7 +80,7 @@ def watch_loss_fn(loss_fn: object) -> dict[str, Tensor]:
     for holder in (each for each in holders if isinstance(each, nn.Module)):
         has_ddp = any(isinstance(each, DistributedDataParallel) for each in holder.modules())
         for name, parameter in holder.named_parameters(f"loss_fn's {type(holder).__name__}"):
-            if _is_outside(parameter):
+            if is_outside(parameter):
                 found[name] = parameter
                 if holder is owner and not has_ddp:
                     vars(parameter)[_OF_LOSS_FN] = name
@@ -126,13 +126,13 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         )
 
 
-def _is_outside(parameter: Tensor) -> bool:
+def is_outside(parameter: Tensor) -> bool:
     return PARALLELISED not in vars(parameter) and type(parameter) is not ShardedTensor
 
 
 def _check_outsiders(optimizer: Optimizer, parameters: list[Tensor]) -> None:
     """Speak up about parameters that train with a model's, but whose gradients nothing reduces."""
-    outside = [each for each in parameters if _is_outside(each) and each.requires_grad]
+    outside = [each for each in parameters if is_outside(each) and each.requires_grad]
     if not outside or job.running() is None or job.world_size() == 1:
         return
     for parameter in outside:

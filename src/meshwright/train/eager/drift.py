@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +17,13 @@ from meshwright.tensor.sharded import current_local, has_plain_values
 from meshwright.train.config.context import ParallelContext
 from meshwright.train.eager.rendezvous import Rendezvous
 from meshwright.train.layerwise import declared_layout
+from meshwright.train.optimizers import is_outside
 from meshwright.train.store import Store
 
 Changes = dict[str, float]  # by name, the sum of each tensor that forward changed
 Shard = tuple[str, tuple[int, ...]]  # a parameter's name, and which part of it a rank holds
 
+_TOPIC, _OUTSIDER = "parameters", "A parameter outside the model"
 _MOST_CALLS_UNCHECKED = 256
 _SAMPLE = 4096  # elements of each parameter
 _CPU_TOLERANCE = 1e-5  # its kernels repeat, so replicas that are treated alike stay equal
@@ -40,14 +43,15 @@ class Replicas:
         others: dict[str, Tensor],
     ) -> None:
         self._store, self._rendezvous, self._others = store, rendezvous, others
+        self._outsiders: WeakValueDictionary[Shard, Tensor] = WeakValueDictionary()
         self._has_own_loss = not context._is_planned
         self._calls, self._is_on = 0, rendezvous.ranks > 1
         self.explained: set[str] = set()
         """The parameters that have had another warning."""
-        rendezvous.compare = self._compare
+        rendezvous.comparisons[_TOPIC] = self._compare
 
     def before_call(self) -> None:
-        self._rendezvous.fingerprints = None
+        self._rendezvous.samples.pop(_TOPIC, None)
         if not (self._is_on and torch.is_grad_enabled()):
             return
         calls = self._calls = self._calls + 1
@@ -57,12 +61,19 @@ class Replicas:
             found = [fingerprint_of(each, _SAMPLE) for each in copies.values()]
             found = [each.to(found[0].device) for each in found]  # to wait for the device once
             values = torch.stack(found).tolist() if found else []
-            self._rendezvous.fingerprints = dict(zip(copies, values))
+            self._rendezvous.samples[_TOPIC] = dict(zip(copies, values))
+
+    def watch_outsiders(self, leaves: list[Tensor]) -> None:
+        """Of a backward pass's leaves, compare too the parameters of no parallelised model."""
+        outside = [each for each in leaves if type(each) is nn.Parameter and is_outside(each)]
+        for number, each in enumerate(outside):
+            self._outsiders[f"{_OUTSIDER}, of shape {tuple(each.shape)},", (number,)] = each
 
     def _copies(self) -> dict[Shard, Tensor]:
         """What this rank holds of each parameter, where another rank should hold the same."""
         rank = job.rank()
         found: dict[Shard, Tensor] = {(name, ()): each for name, each in self._others.items()}
+        found.update(self._outsiders)
         for state in self._store.states:
             storage, parameter = state.storage, state.parameter
             if state.copies > 1 and rank in storage.mesh and not declared_layout(parameter):
@@ -84,6 +95,12 @@ class Replicas:
             return
 
     def _warning(self, name: str, first: int, second: int) -> str:
+        if name.startswith(_OUTSIDER):
+            return (
+                f"{name} differs between ranks {first} and {second} at the call at {user_line()}. "
+                "It is trained with the model, but nothing reduces its gradient. Make it part of "
+                "the model, or pass its module to parallelize too"
+            )
         own_loss = (
             " In this mode the loss and the results of torch.autograd.grad are each rank's own, so "
             "average them before an update, a line search or a scheduler reads them."

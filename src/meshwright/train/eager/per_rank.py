@@ -24,6 +24,7 @@ from meshwright.train.eager.drift import Changes, Drift
 from meshwright.train.eager.engine import Engine, Footprint, Result, raise_first
 from meshwright.train.eager.module_hooks import ModuleHook
 from meshwright.train.eager.no_rows import call_without_rows, step_without_rows
+from meshwright.train.eager.outside import mark_weighted
 from meshwright.train.eager.rendezvous import Need
 from meshwright.train.inputs.share import Share, tensors_in
 from meshwright.train.layerwise import mark_shards
@@ -57,6 +58,7 @@ class _LossReport(NamedTuple):
     by_rows: tuple[bool, ...] = ()
     """Under `full_batch`, which outputs have one entry for each of its rows."""
     changes: Changes = {}  # noqa: RUF012  (never written to)
+    rows: int | None = None
     on_device: bool = False
     """Whether its numbers were left out, and follow in a collective."""
 
@@ -102,6 +104,8 @@ class LocalBatch:
         )
         result, reports = self._run(share.part(index, count) if cut else share, footprint, cut=cut)
         output = result.output
+        if reports and not self._context._is_planned:
+            engine.outside.after_call(output, result.loss, [report.rows for report in reports])
         if result.loss is not None and reports and (cut or self.shows_global_loss):
             tensors, structure = flatten(output)
             shown = _WithValue.apply(result.loss, result.value)  # type: ignore[no-untyped-call]
@@ -147,7 +151,7 @@ class LocalBatch:
             # Otherwise buckets would fall between the model's own collectives in differing orders.
             names = {id(state.parameter): state.name for state in engine.store.states}
             engine.rendezvous.course = graph_signature(tensors_in((output, loss)), names)
-        reports, errors = zip(*engine.end_forward(report.message, error))
+        reports, errors = zip(*engine.end_forward(report._replace(rows=share.rows).message, error))
         raise_first(errors, error)
         self._buffers_drift = True
         for name in self._drift.compare([reports[rank].changes for rank in engine.data_ranks]):
@@ -260,6 +264,7 @@ class LocalBatch:
             weighing = _Weighing(self, self._describe(loss, rows, kwargs))
             self._engine.rendezvous.expect(weighing)
             loss.register_hook(weighing)
+            mark_weighted(loss)
 
     def _before_batch_norm(self, module: nn.Module, args: Any) -> None:
         if module.training and self._is_direct():

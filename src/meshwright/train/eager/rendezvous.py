@@ -38,8 +38,8 @@ class Request(NamedTuple):
     """Equal on ranks that will communicate alike until backward ends. None if it cannot tell."""
     strayed: bool
     """Whether the layers gathered since the last meeting were not the ones that it needed."""
-    fingerprints: Any
-    """Those of its parameters, at the few calls that compare them."""
+    samples: dict[str, Any]
+    """What a few calls compare between the ranks, such as fingerprints of the parameters."""
 
 
 class Rendezvous:
@@ -51,9 +51,10 @@ class Rendezvous:
         self.catch_up: Callable[[], bool] = lambda: False
         """Makes the collectives that are due before a meeting. Returns `Request.strayed`."""
         self.after_meeting: Callable[[Sequence[Request]], None] = lambda heard: None
-        self.fingerprints: Any = None
-        """These go along with each request, until all ranks' have arrived together."""
-        self.compare: Callable[[list[Any]], None] = lambda fingerprints: None
+        self.samples: dict[str, Any] = {}
+        """Each goes along with every request, until all ranks' of that name arrive together."""
+        self.comparisons: dict[str, Callable[[list[Any]], None]] = {}
+        """By the same names, what is then called with all ranks' samples."""
         self.meetings = 0
         """How many there have been, which is the same number on all ranks."""
         self.overlap = False
@@ -92,12 +93,12 @@ class Rendezvous:
         """
         mine = self._request(need, topic, message)._replace(filled=0)
         self.meetings += 1
-        self.overlap, self.fingerprints = mine.course is not None, None
+        self.overlap, self.samples = mine.course is not None, {}
         if self.ranks == 1:
             work()
         elif not if_all_claim(mine, work):
             self.meetings -= 1
-            self.fingerprints = mine.fingerprints
+            self.samples = mine.samples
             return False
         self.after_meeting([mine])
         return True
@@ -123,7 +124,7 @@ class Rendezvous:
         if in_backward():
             nodes = [n for n in nodes if not hasattr(n, "next_functions") or will_run(n)]
         course = None if nodes or need is Need.GATHER else self.course
-        return Request(int(need), topic, message, self.filled(), course, strayed, self.fingerprints)
+        return Request(int(need), topic, message, self.filled(), course, strayed, self.samples)
 
     def _exchange(self, need: Need, topic: Hashable, message: Any) -> list[Request]:
         mine = self._request(need, topic, message)
@@ -134,7 +135,8 @@ class Rendezvous:
         # Buckets start here, so that all ranks start them between the same two gathers.
         self.start_buckets(min(request.filled for request in heard))
         self.after_meeting(heard)
-        if all(request.fingerprints is not None for request in heard):
-            self.fingerprints = None
-            self.compare([request.fingerprints for request in heard])
+        for name in [name for name in mine.samples if all(name in r.samples for r in heard)]:
+            samples = [request.samples[name] for request in heard]
+            del self.samples[name]
+            self.comparisons[name](samples)
         return heard

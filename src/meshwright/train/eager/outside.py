@@ -1,0 +1,130 @@
+"""Checks on what the loop computes around the model: a loss, and modules of its own.
+
+Parameters get the mean of the ranks' gradients of such a loss, as under DDP. That is one device's
+gradient only if each rank's loss is a mean over equally many terms. The ranks cannot be weighted
+instead, because the loop may have done so already.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshwright import _torch
+from meshwright._frames import user_line
+from meshwright.graph.structure import flatten
+from meshwright.train.config.context import ParallelContext
+from meshwright.train.eager.rendezvous import Rendezvous
+from meshwright.train.inputs.share import tensors_in
+from meshwright.train.loss import autograd_nodes, is_arithmetic, is_mean
+
+_TOPIC = "the terms of a loss"
+# The note on an autograd node that gives a model's own loss, which is weighted as it should be.
+_WEIGHTED = "meshwright.weighted"
+
+
+class _Mean(NamedTuple):
+    terms: int
+    has_class_weights: bool = False
+
+
+class OutsideChecks:
+    """Reads the autograd graph of training calls 1, 2, 4 and so on.
+
+    Calls whose ranks have different numbers of rows are counted apart, since they may be rare.
+    """
+
+    def __init__(
+        self,
+        rendezvous: Rendezvous,
+        context: ParallelContext,
+        watch_leaves: Callable[[list[Tensor]], None],
+    ) -> None:
+        self._rendezvous, self._watch_leaves = rendezvous, watch_leaves
+        self._calls = Counter[bool]()
+        # In hybrid mode the user decides what the ranks hold, and a sum needs no equal counts.
+        own_rows = rendezvous.ranks > 1 and not context.full_batch
+        self._is_on = own_rows and context.parallel_mode != "hybrid_parallel"
+        self._counts_terms = context.gradients_mean or context._is_planned
+        rendezvous.comparisons[_TOPIC] = self._compare
+
+    def after_call(self, output: Any, loss: Tensor | None, rows: Sequence[int | None]) -> None:
+        """Call at the end of a forward pass with gradients, with every rank's number of rows."""
+        self._rendezvous.samples.pop(_TOPIC, None)
+        mark_weighted(loss)
+        uneven = len(set(rows)) > 1
+        self._calls[uneven] += 1
+        if not self._is_on or self._calls[uneven].bit_count() != 1:
+            return
+        waiting = [threading.get_ident()]  # on a GPU, another thread runs the hook
+
+        def on_gradients(gradients: Sequence[Tensor | None]) -> None:
+            if waiting and (roots := _torch.backward_roots(waiting[0])):
+                waiting.clear()
+                self._read(roots, [each for each in gradients if each is not None])
+
+        for node in {each.grad_fn for each in tensors_in(output) or flatten(output)[0]}:
+            if node is not None:
+                node.register_prehook(on_gradients)
+
+    def _read(self, roots: list[Any], gradients: list[Tensor]) -> None:
+        nodes = autograd_nodes(roots, lambda node: True)
+        self._watch_leaves([node.variable for node in nodes if hasattr(node, "variable")])
+        ends = autograd_nodes(roots, lambda node: is_arithmetic(node) and not _is_weighted(node))
+        means = [
+            _mean(each, gradients) for each in ends if is_mean(each) and not _is_weighted(each)
+        ]
+        if means and self._counts_terms:
+            self._rendezvous.samples[_TOPIC] = means
+
+    def _compare(self, everyones: list[list[_Mean]]) -> None:
+        for rank, theirs in enumerate(everyones):
+            for first, mean in zip(everyones[0], theirs):
+                if mean.has_class_weights:
+                    return self._warn("the class weights of each rank's own labels")
+                if mean.terms != first.terms:
+                    return self._warn(
+                        f"{first.terms} terms on rank 0 and {mean.terms} on rank {rank}"
+                    )
+
+    def _warn(self, what: str) -> None:
+        self._counts_terms = False
+        warnings.warn(
+            f"The loss that is differentiated at or before {user_line()} is computed outside the "
+            f"model, as a mean over {what}. The ranks count equally, as under DDP, so the gradient "
+            "is not one device's unless you have scaled each rank's loss by its share. Compute "
+            "the loss inside the model, or pass it to parallelize as loss_fn and call model.step",
+            stacklevel=2,
+        )
+
+
+def mark_weighted(loss: Tensor | None) -> None:
+    node: Any = None if loss is None else loss.grad_fn
+    if node is not None:
+        node.metadata[_WEIGHTED] = True
+
+
+def _is_weighted(node: Any) -> bool:
+    return _WEIGHTED in node.metadata
+
+
+def _mean(node: Any, gradients: list[Tensor]) -> _Mean:
+    """What a mean was over. Backward has freed its labels, but left the gradients of the logits."""
+    shape = _torch.gradient_shape(*next(each for each in node.next_functions if each[0]))
+    if not node.name().startswith("NllLoss"):
+        return _Mean(math.prod(shape))
+    classes = shape[1] if len(shape) > 1 else shape[0]
+    labels, is_weighted = math.prod(shape) // classes, _torch.has_saved(node, "weight")
+    # An ignored label leaves its logits no gradient. In float16 others may have none too.
+    for logits in (each for each in gradients if each.ndim > 1 and each.dtype != torch.float16):
+        dim = 1 if logits.shape == shape else -1
+        if logits.shape[dim] == classes and (kept := int(logits.any(dim).sum())) <= labels:
+            return _Mean(kept, is_weighted)
+    return _Mean(labels, is_weighted)
