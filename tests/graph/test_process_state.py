@@ -141,3 +141,14 @@ def test_another_thread_has_other_thread_locals():
     with ThreadPoolExecutor(1) as other:
         assert other.submit(model, X).result() != model(X)
         assert other.submit(guards.failure).result() and guards.failure() is None
+
+
+@pytest.mark.filterwarnings("ignore:The model runs eagerly")
+@pytest.mark.parametrize("mode", ["auto_parallel", "data_parallel"])
+def test_forward_sees_the_users_seed(mode):
+    def train(expression):
+        torch.manual_seed(7)
+        return mw.parallelize(Scaled(expression), (X + mw.rank(),), parallel_mode=mode).step(X)
+
+    found, expected = (mw.simulate(train, 2, each) for each in ("torch.initial_seed()", "7"))
+    torch.testing.assert_close(found, expected)

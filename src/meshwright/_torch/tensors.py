@@ -111,3 +111,11 @@ def is_only_pythons(tensor: torch.Tensor) -> bool:
 def as_class(kind: type[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
     """The same memory under a subclass, outside autograd."""
     return torch.Tensor._make_subclass(kind, tensor)
+
+
+def reseed_quietly(generator: torch.Generator, seed: int) -> None:
+    """Seed a generator. A CPU's still tells its old `initial_seed`, which it keeps only to tell."""
+    told = generator.get_state()[:8]
+    generator.manual_seed(seed)
+    if generator.device.type == "cpu":
+        generator.set_state(torch.cat([told, generator.get_state()[8:]]))

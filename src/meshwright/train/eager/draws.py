@@ -15,6 +15,7 @@ from meshwright._torch import (
     composite_kernel,
     op_schema,
     real_tensors,
+    reseed_quietly,
 )
 from meshwright.mesh.mesh import Mesh
 from meshwright.rules.local import KEY, Site
@@ -140,7 +141,9 @@ class OwnGenerators:
 
     def __enter__(self) -> None:
         self._before, seed = [each.get_state() for each in self._generators], next_seed()
-        self._seeded = [g.manual_seed(mix(seed, self._index)).get_state() for g in self._generators]
+        for generator in self._generators:
+            reseed_quietly(generator, mix(seed, self._index))
+        self._seeded = [each.get_state() for each in self._generators]
 
     def __exit__(self, *_: object) -> None:
         for generator, seeded, before in zip(self._generators, self._seeded, self._before):
