@@ -31,6 +31,7 @@ _ELEMENTWISE = frozenset(getattr(optim, name) for name in (*_UPDATES, "AdamW"))
 
 # Marks on the parameters of a model whose ranks pass their own rows, and on those of its loss_fn.
 _OWN_ROWS, _OF_LOSS_FN = "_trained_on_own_rows", "_of_loss_fn"
+KNOWN_TO_DRIFT = "_known_to_drift"  # on one outside the model, once that has had a warning
 # Notes on an optimizer.
 _SHARDED, _WARNED = "_sharded_parameters", "_warned_of"
 
@@ -144,6 +145,8 @@ def _check_outsiders(optimizer: Optimizer, parameters: list[Tensor]) -> None:
             )
     trained = next((each for each in outside if each.grad is not None), None)
     if trained is not None and any(vars(each).get(_OWN_ROWS) for each in parameters):
+        for parameter in outside:
+            vars(parameter)[KNOWN_TO_DRIFT] = True
         _warn_once(
             optimizer,
             "outsiders",

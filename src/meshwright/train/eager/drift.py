@@ -17,7 +17,7 @@ from meshwright.tensor.sharded import current_local, has_plain_values
 from meshwright.train.config.context import ParallelContext
 from meshwright.train.eager.rendezvous import Rendezvous
 from meshwright.train.layerwise import declared_layout
-from meshwright.train.optimizers import is_outside
+from meshwright.train.optimizers import KNOWN_TO_DRIFT, is_outside
 from meshwright.train.store import Store
 
 Changes = dict[str, float]  # by name, the sum of each tensor that forward changed
@@ -73,7 +73,9 @@ class Replicas:
         """What this rank holds of each parameter, where another rank should hold the same."""
         rank = job.rank()
         found: dict[Shard, Tensor] = {(name, ()): each for name, each in self._others.items()}
-        found.update(self._outsiders)
+        found |= {
+            k: each for k, each in self._outsiders.items() if KNOWN_TO_DRIFT not in vars(each)
+        }
         for state in self._store.states:
             storage, parameter = state.storage, state.parameter
             if state.copies > 1 and rank in storage.mesh and not declared_layout(parameter):
