@@ -134,28 +134,6 @@ def test_masked_losses_are_weighted_by_what_the_mask_keeps(name):
         assert_like_one_device(build, masked_rows(), 2, grad_accumulation_step=2)
 
 
-BEFORE_LAYERS = {
-    "inputs": lambda m, x, mask: x[mask],
-    "inputs with positions": lambda m, x, mask: x[mask, None].expand(-1, 7, -1),
-    "scaled inputs": lambda m, x, mask: x[mask] * m.layer.bias[:3],
-    "activations": lambda m, x, mask: m.layer(x)[mask, :3],
-    "positions first": lambda m, x, mask: x.expand(2, -1, -1),
-}
-
-
-@pytest.mark.parametrize("name", BEFORE_LAYERS)
-def test_rows_that_are_picked_before_further_layers_are_counted(name):
-    class Deep(Regression):
-        def forward(self, x, mask):
-            x = BEFORE_LAYERS[name](self, x, mask)
-            for _ in range(4):
-                x = self.layer(x)[..., :3].tanh()
-            return x.square().mean()
-
-    batch = {key: value[:7] for key, value in masked_rows(0, 4, 5).items()}
-    assert_like_one_device(Deep, batch, 2)
-
-
 def test_a_count_that_may_have_been_clamped_is_reported():
     def main():
         loss = lambda y, x: (y - y).sum() / torch.tensor(0).clamp(min=1)  # noqa: E731

@@ -37,12 +37,6 @@ _ENTRYWISE_LOSSES = frozenset(
     )
 )
 _PICKS = ("IndexBackward0", "IndexSelectBackward0", "MaskedSelectBackward0")
-# By kind of layer, which of its operands is its input. An embedding's has no place among them.
-_INPUT_OF_LAYER = {
-    "AddmmBackward0": slice(1, 2),
-    "EmbeddingBackward0": slice(0),
-    **{f"{name}Backward0": slice(1) for name in ("Mm", "Convolution", "NativeLayerNorm")},
-}
 _NEAR = 8  # how many ops behind a sum or a mean its mask is looked for, at every step
 # The count of a clamped mean over nothing. With 0, a batch without any labels would give 0 / 0.
 _NEXT_TO_NOTHING = 1e-9
@@ -72,8 +66,8 @@ def label_counts(loss: Tensor, rows: int | None, in_doubt: Callable[[], None]) -
     """The different divisors of the means that `loss` is made of, read from its autograd graph.
 
     A mean cross-entropy records the total weight of its valid labels. Failing that, a mean
-    written as `masked.sum() / count` shows its count, and `layer(x[mask]).mean()` has it as a size.
-    A single count stays on its device. `in_doubt` is called if a count of 1 may be a clamped 0.
+    written as `masked.sum() / count` shows its count, and `x[mask].mean()` has it as a size. A
+    single count stays on its device. `in_doubt` is called if a count of 1 may be a clamped 0.
     """
     cross_entropies, quotients, means = [], [], []
     for node in autograd_nodes([loss.grad_fn], is_arithmetic):
@@ -94,7 +88,7 @@ def label_counts(loss: Tensor, rows: int | None, in_doubt: Callable[[], None]) -
                         in_doubt()
                 quotients.append(count)
         elif is_mean(node):
-            means += [_entries(each, at, rows) for each, at in node.next_functions[:1] if each]
+            means += [_entries(*each) for each in node.next_functions[:1] if each[0]]
     counts = cross_entropies or quotients
     if any(picked for _, picked in means):
         # Other means, such as penalties on weights, are the same on all ranks.
@@ -102,7 +96,7 @@ def label_counts(loss: Tensor, rows: int | None, in_doubt: Callable[[], None]) -
     return counts if len(counts) < 2 else list({float(count) for count in counts})
 
 
-def _entries(operand: Any, number: int, rows: int | None) -> tuple[int, bool]:
+def _entries(operand: Any, number: int) -> tuple[int, bool]:
     """The first size of what a mean is over, and whether indexing gave it that size.
 
     The size is -1 for a scalar, and for a penalty that is computed entry by entry from weights.
@@ -116,41 +110,7 @@ def _entries(operand: Any, number: int, rows: int | None) -> tuple[int, bool]:
         behind = {n: gradient_shape(n, at) for each in nodes for n, at in each.next_functions if n}
         entrywise &= all(each == shape for each in behind.values())
         nodes = [node for node, each in behind.items() if each[:1] == shape[:1]]
-    if entrywise and not nodes:
-        return -1, False
-    return shape[0], rows is not None and shape[0] != rows and _was_picked(operand, shape, rows)
-
-
-def _was_picked(operand: Any, shape: tuple[int, ...], rows: int) -> bool:
-    """Whether a first size that is not the rows goes back through layers to a pick, or to data.
-
-    Indexing leaves no node where its source needs no gradient, as in `layer(x[mask])`.
-    """
-    length, pending, seen = shape[0], [(operand, shape)], {operand}
-    while pending:
-        node, shape = pending.pop()
-        if len(shape) == 3 and (shape[1] == rows or shape[0] > rows):
-            continue  # it may be positions, then rows, then features
-        kind, operands = node.name(), node.next_functions
-        if kind in _PICKS or _is_first_layer(node, len(shape)):
-            return True
-        for each, at in operands[_INPUT_OF_LAYER.get(kind, slice(None))]:
-            behind = gradient_shape(each, at) if each and each not in seen else ()
-            # A linear layer merges its input's first dims, and then parts them again.
-            merged = "View" in kind and behind[:1] == (math.prod(shape[:-1]),)
-            if behind[:1] in ((length,), shape[:1]) or merged:
-                seen.add(each)
-                pending.append((each, behind))
-    return False
-
-
-def _is_first_layer(node: Any, ndim: int) -> bool:
-    """Whether a node applies weights to an input that needs no gradient."""
-    operands = node.next_functions
-    if node.name() in _INPUT_OF_LAYER:
-        return not any(each for each, _ in operands[_INPUT_OF_LAYER[node.name()]])
-    dims = [len(gradient_shape(each, at)) for each, at in operands if each]
-    return is_arithmetic(node) and len(dims) < len(operands) and max(dims) < ndim
+    return -1 if entrywise and not nodes else shape[0], False
 
 
 def _unclamped(count: Scalar, total: Any, counts_rows: bool) -> tuple[Scalar, bool]:
