@@ -255,3 +255,25 @@ def test_apply_meets_the_root_by_its_own_class():
     model = mw.parallelize(plain, parallel_mode="data_parallel")
     assert model.apply(met.append) is model
     assert met == [plain[0], plain]
+
+
+@pytest.mark.filterwarnings("ignore:The model runs eagerly")
+@pytest.mark.parametrize(("dtype", "programs"), [(torch.float32, 1), (torch.float64, 0)])
+def test_forward_may_move_a_submodule(dtype, programs):
+    class Moving(nn.Sequential):
+        def forward(self, x):
+            return self[0].to(x.device, dtype)(x.to(dtype)).square().mean()
+
+    def build():
+        torch.manual_seed(0)
+        return Moving(nn.Linear(11, 13))
+
+    def train():
+        own = x.chunk(2)[mw.rank()]
+        model = mw.parallelize(build(), (own,))
+        model(own).backward()
+        return model.module[0].weight.grad, model.stats.program_calls
+
+    x, plain = torch.randn(4, 11), build()
+    plain(x).backward()
+    torch.testing.assert_close(mw.simulate(train, 2), [(plain[0].weight.grad, programs)] * 2)

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from meshwright._torch import distributions_validate, is_fake, tensor_tables
+from meshwright._torch import distributions_validate, is_fake, storage_id, tensor_tables
+from meshwright.graph.graph import CaptureError
 
 _attention = functional.scaled_dot_product_attention
 
@@ -21,11 +22,22 @@ def swapped_tensors(model: nn.Module, fakes: Mapping[int, torch.Tensor]) -> Iter
     """The model has `fakes`, by the real tensors' ids, for its parameters and buffers."""
     tables = [table for module in model.modules() for table in tensor_tables(module)]
     reals = [{name: t for name, t in dict.items(table) if t is not None} for table in tables]
+    swap_tensors: Any = torch.utils.swap_tensors
+
+    def convert(old: torch.Tensor, new: torch.Tensor) -> None:
+        """`module.to(x.device)` swaps each fake for a new one, even if nothing changes."""
+        if not is_fake(old):
+            swap_tensors(old, new)
+        elif storage_id(old) != storage_id(new):
+            raise CaptureError("it converts a module's parameters")
+
     try:
+        torch.utils.swap_tensors = convert
         for table, real in zip(tables, reals):
             table.update({name: fakes[id(tensor)] for name, tensor in real.items()})
         yield
     finally:
+        torch.utils.swap_tensors = swap_tensors
         for table, real in zip(tables, reals):
             table.update(real)
 
