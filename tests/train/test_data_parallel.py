@@ -134,6 +134,28 @@ def test_masked_losses_are_weighted_by_what_the_mask_keeps(name):
         assert_like_one_device(build, masked_rows(), 2, grad_accumulation_step=2)
 
 
+def test_a_mean_over_inputs_that_were_picked_is_reported():
+    class Picking(Regression):
+        def forward(self, x, mask):
+            return super().forward(x[mask])
+
+    def main():
+        model = data_parallel(Picking())
+        model.step(**mine(masked_rows(0, 4, 5), model))
+
+    with pytest.warns(UserWarning, match="weighted by rows, but has a mean over other counts"):
+        mw.simulate(main, 2)
+
+
+@pytest.mark.filterwarnings("error")
+def test_samples_before_the_rows_and_a_constant_penalty_are_weighted_by_rows():
+    class Sampling(Regression):
+        def forward(self, x):
+            return super().forward(x.expand(2, -1, -1)) + super().forward(torch.ones(7, 3))
+
+    assert_like_one_device(Sampling, {"x": masked_rows()["x"][:7]}, 2)
+
+
 def test_a_count_that_may_have_been_clamped_is_reported():
     def main():
         loss = lambda y, x: (y - y).sum() / torch.tensor(0).clamp(min=1)  # noqa: E731

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
 
@@ -55,7 +56,9 @@ def test_a_mean_over_an_uneven_last_batch_warns_on_every_rank(mode):
     def batches():
         return [batch(3)] * 4 + [batch(3 - mw.rank())]
 
-    found = train_with(lambda out, _: out.square().mean() / 2, batches, **MODES[mode])
+    found = train_with(
+        lambda out, _: (out.square().mean() / 2).sqrt().mean(), batches, **MODES[mode]
+    )
     assert len(found) == 2
     for message in found:
         assert "60 terms on rank 0 and 40 on rank 1" in message
@@ -72,8 +75,21 @@ def test_class_weights_warn():
     def loss_of(logits, labels):
         return entropy(logits, labels, weight=torch.arange(1.0, 6))
 
-    found = train_with(loss_of, lambda: [batch(3)], **MODES["data"])
+    def train():
+        model, (x, labels) = mw.parallelize(layer(), **MODES["data"]), batch(3)
+        # The second call's hook finds the first's loss with its weights still in the checkpoint.
+        losses = [checkpoint(loss_of, model(x), labels, use_reentrant=False) for _ in range(2)]
+        sum(losses).backward()
+
+    found = warnings_of(train)
     assert len(found) == 2 and "class weights" in found[0]
+
+
+def test_a_mean_for_each_row_may_have_any_length():
+    def loss_of(out, _):
+        return sum(row[: 1 + mw.rank()].mean() for row in out) / len(out)
+
+    assert not train_with(loss_of, lambda: [batch(3)], **MODES["data"])
 
 
 @pytest.mark.parametrize("mode", ["auto", "data"])
@@ -117,4 +133,4 @@ def test_a_head_with_its_own_optimizer_warns_unless_the_loop_reduces_it(mode, is
 
     found = warnings_of(train)
     assert len(found) == 2 * (not is_reduced)
-    assert all("outside the model, of shape (5," in each for each in found)
+    assert all("Parameter 0 of the optimizer at" in each for each in found)

@@ -73,6 +73,9 @@ def saved_by_node(node: object, name: str) -> Any:
 
 def has_saved(node: object, name: str) -> bool:
     """Whether a node was given this optional tensor, also after backward has freed it."""
+    # Under a checkpoint, a tensor that is still saved may be read only once.
+    if getattr(getattr(node, f"_raw_saved_{name}"), "data", None) is not None:
+        return True
     try:
         return saved_by_node(node, name) is not None
     except RuntimeError:

@@ -73,7 +73,8 @@ class OldViews:
             more = f" (and of {len(names) - 1} more)" if len(names) > 1 else ""
             warnings.warn(
                 f"Something still holds a view of {names[0]}{more} from before parallelize "
-                f"({self._line}) sharded it, such as its `.data` or an entry of a `state_dict()`. "
+                f"({self._line}) sharded it, such as its `.data`, an entry of a `state_dict()`, "
+                "or the tensor that it was made from. "
                 "The view keeps the old values, and writes to it no longer reach the model. Take "
                 "it after parallelize, so build an EMA there. If it is unused, delete it; if you "
                 "want the old values, clone it",

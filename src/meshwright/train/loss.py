@@ -221,3 +221,21 @@ def is_mean(node: Any) -> bool:
     kind = node.name()
     is_loss = kind in _ENTRYWISE_LOSSES or kind.startswith("NllLoss")
     return kind in _MEANS or (is_loss and saved_by_node(node, "reduction") == _MEAN_REDUCTION)
+
+
+def operand_shape(node: Any) -> tuple[int, ...]:
+    """The shape of a node's first operand that has a gradient."""
+    return gradient_shape(*next(each for each in node.next_functions if each[0]))
+
+
+def is_one_for_each_row(means: Sequence[Any], rows: int | None) -> bool:
+    """Whether these nodes look like a loop's means of single rows, whose lengths may differ."""
+    return len(means) == rows != 1 and len({node.name() for node in means}) == 1
+
+
+def terms_of_means(loss: Tensor, rows: int | None) -> tuple[int, ...]:
+    """How many terms each of the means that make up `loss` is over."""
+    means = list(filter(is_mean, autograd_nodes([loss.grad_fn], is_arithmetic)))
+    if is_one_for_each_row(means, rows):
+        return ()
+    return tuple(math.prod(operand_shape(node)) for node in means)

@@ -354,7 +354,7 @@ class ParallelModule(nn.Module):
         if doing == "step":
             return result.loss
         if call.grad_enabled and not (recomputes or call.whole):
-            engine.outside.after_call(result.output, result.loss, call.counts)
+            engine.outside_loss.after_call(result.output, result.loss, call.counts)
         if result.loss is not None and result.loss.requires_grad:
             inputs.watch(result.loss)
             if repeats != 1:

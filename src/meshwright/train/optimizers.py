@@ -4,10 +4,13 @@ The user's optimizer runs as it is, and holds sharded state. Elementwise ones do
 on local shards (see `updates`); others (Muon, Adafactor, LBFGS) work on the sharded tensors.
 """
 
+from __future__ import annotations
+
 import warnings
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn, optim
@@ -31,9 +34,8 @@ _ELEMENTWISE = frozenset(getattr(optim, name) for name in (*_UPDATES, "AdamW"))
 
 # Marks on the parameters of a model whose ranks pass their own rows, and on those of its loss_fn.
 _OWN_ROWS, _OF_LOSS_FN = "_trained_on_own_rows", "_of_loss_fn"
-KNOWN_TO_DRIFT = "_known_to_drift"  # on one outside the model, once that has had a warning
 # Notes on an optimizer.
-_SHARDED, _WARNED = "_sharded_parameters", "_warned_of"
+_SHARDED, _WARNED, _LISTED = "_sharded_parameters", "_warned_of", "_listed_as_outside"
 
 
 def shard_parameter(parameter: Tensor, sharding: Sharding, name: str) -> None:
@@ -81,7 +83,7 @@ def watch_loss_fn(loss_fn: object) -> dict[str, Tensor]:
     for holder in (each for each in holders if isinstance(each, nn.Module)):
         has_ddp = any(isinstance(each, DistributedDataParallel) for each in holder.modules())
         for name, parameter in holder.named_parameters(f"loss_fn's {type(holder).__name__}"):
-            if is_outside(parameter):
+            if _is_outside(parameter):
                 found[name] = parameter
                 if holder is owner and not has_ddp:
                     vars(parameter)[_OF_LOSS_FN] = name
@@ -127,13 +129,13 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         )
 
 
-def is_outside(parameter: Tensor) -> bool:
+def _is_outside(parameter: Tensor) -> bool:
     return PARALLELISED not in vars(parameter) and type(parameter) is not ShardedTensor
 
 
 def _check_outsiders(optimizer: Optimizer, parameters: list[Tensor]) -> None:
     """Speak up about parameters that train with a model's, but whose gradients nothing reduces."""
-    outside = [each for each in parameters if is_outside(each) and each.requires_grad]
+    outside = [each for each in parameters if _is_outside(each) and each.requires_grad]
     if not outside or job.running() is None or job.world_size() == 1:
         return
     for parameter in outside:
@@ -145,8 +147,6 @@ def _check_outsiders(optimizer: Optimizer, parameters: list[Tensor]) -> None:
             )
     trained = next((each for each in outside if each.grad is not None), None)
     if trained is not None and any(vars(each).get(_OWN_ROWS) for each in parameters):
-        for parameter in outside:
-            vars(parameter)[KNOWN_TO_DRIFT] = True
         _warn_once(
             optimizer,
             "outsiders",
@@ -155,6 +155,17 @@ def _check_outsiders(optimizer: Optimizer, parameters: list[Tensor]) -> None:
             "gradient over the ranks, their copies drift apart. Make it part of the model, or "
             "pass its module to parallelize too",
         )
+    elif trained is not None and not vars(optimizer).get(_LISTED):
+        vars(optimizer)[_LISTED], line = True, user_line()
+        for number, parameter in enumerate(outside):
+            outsiders()[f"Parameter {number} of the optimizer at {line}"] = parameter
+
+
+def outsiders() -> WeakValueDictionary[str, Tensor]:
+    """By name, the parameters that this rank trains apart from any parallelised model."""
+    state = job.current().state
+    found: WeakValueDictionary[str, Tensor] = state.setdefault(outsiders, WeakValueDictionary())
+    return found
 
 
 def _warn_once(optimizer: Optimizer, topic: str, message: str) -> None:

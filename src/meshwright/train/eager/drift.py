@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -17,13 +16,13 @@ from meshwright.tensor.sharded import current_local, has_plain_values
 from meshwright.train.config.context import ParallelContext
 from meshwright.train.eager.rendezvous import Rendezvous
 from meshwright.train.layerwise import declared_layout
-from meshwright.train.optimizers import KNOWN_TO_DRIFT, is_outside
+from meshwright.train.optimizers import outsiders
 from meshwright.train.store import Store
 
 Changes = dict[str, float]  # by name, the sum of each tensor that forward changed
 Shard = tuple[str, tuple[int, ...]]  # a parameter's name, and which part of it a rank holds
 
-_TOPIC, _OUTSIDER = "parameters", "A parameter outside the model"
+_TOPIC = "parameters"
 _MOST_CALLS_UNCHECKED = 256
 _SAMPLE = 4096  # elements of each parameter
 _CPU_TOLERANCE = 1e-5  # its kernels repeat, so replicas that are treated alike stay equal
@@ -43,7 +42,8 @@ class Replicas:
         others: dict[str, Tensor],
     ) -> None:
         self._store, self._rendezvous, self._others = store, rendezvous, others
-        self._outsiders: WeakValueDictionary[Shard, Tensor] = WeakValueDictionary()
+        # In hybrid mode, what the user trains outside the model may be a shard.
+        self._compares_outsiders = context.parallel_mode != "hybrid_parallel"
         self._has_own_loss = not context._is_planned
         self._calls, self._is_on = 0, rendezvous.ranks > 1
         self.explained: set[str] = set()
@@ -63,19 +63,11 @@ class Replicas:
             values = torch.stack(found).tolist() if found else []
             self._rendezvous.samples[_TOPIC] = dict(zip(copies, values))
 
-    def watch_outsiders(self, leaves: list[Tensor]) -> None:
-        """Of a backward pass's leaves, compare too the parameters of no parallelised model."""
-        outside = [each for each in leaves if type(each) is nn.Parameter and is_outside(each)]
-        for number, each in enumerate(outside):
-            self._outsiders[f"{_OUTSIDER}, of shape {tuple(each.shape)},", (number,)] = each
-
     def _copies(self) -> dict[Shard, Tensor]:
         """What this rank holds of each parameter, where another rank should hold the same."""
         rank = job.rank()
-        found: dict[Shard, Tensor] = {(name, ()): each for name, each in self._others.items()}
-        found |= {
-            k: each for k, each in self._outsiders.items() if KNOWN_TO_DRIFT not in vars(each)
-        }
+        others = self._others | dict(outsiders() if self._compares_outsiders else {})
+        found: dict[Shard, Tensor] = {(name, ()): each for name, each in others.items()}
         for state in self._store.states:
             storage, parameter = state.storage, state.parameter
             if state.copies > 1 and rank in storage.mesh and not declared_layout(parameter):
@@ -92,17 +84,16 @@ class Replicas:
         on_cpu = all(parameter.is_cpu for parameter in self._store.parameters)
         tolerance = _CPU_TOLERANCE if on_cpu else TOLERANCE
         for (name, _), first, second in differences(enumerate(everyones), tolerance):
-            self._is_on = False
-            warnings.warn(self._warning(name, first, second), stacklevel=2)
+            if name in outsiders():
+                outsiders().clear()
+                message = _outsider_warning(name, first, second)
+            else:
+                self._is_on = False
+                message = self._warning(name, first, second)
+            warnings.warn(message, stacklevel=2)
             return
 
     def _warning(self, name: str, first: int, second: int) -> str:
-        if name.startswith(_OUTSIDER):
-            return (
-                f"{name} differs between ranks {first} and {second} at the call at {user_line()}. "
-                "It is trained with the model, but nothing reduces its gradient. Make it part of "
-                "the model, or pass its module to parallelize too"
-            )
         own_loss = (
             " In this mode the loss and the results of torch.autograd.grad are each rank's own, so "
             "average them before an update, a line search or a scheduler reads them."
@@ -114,6 +105,14 @@ class Replicas:
             "that is seeded alike on all ranks and used for nothing else, and run the last "
             f"backward before optimizer.step() outside no_sync.{own_loss * self._has_own_loss}"
         )
+
+
+def _outsider_warning(name: str, first: int, second: int) -> str:
+    return (
+        f"{name} differs between ranks {first} and {second}. It is in no parallelised model, so "
+        "nothing reduces its gradient. Unless each rank is meant to have its own, make it part of "
+        "the model, or pass its module to parallelize too"
+    )
 
 
 class Drift:

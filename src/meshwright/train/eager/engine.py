@@ -22,7 +22,7 @@ from meshwright.train.config.context import ParallelContext
 from meshwright.train.eager.drift import Replicas
 from meshwright.train.eager.fused_loss import Heads, handed_out
 from meshwright.train.eager.layers import Recomputation
-from meshwright.train.eager.outside import OutsideChecks
+from meshwright.train.eager.outside import OutsideLoss
 from meshwright.train.eager.reducer import Reducer
 from meshwright.train.eager.rendezvous import Rendezvous
 from meshwright.train.eager.zero import Zero
@@ -75,7 +75,7 @@ class Engine:
         self.reducer.after_backward = self.zero.end_backward
         of_loss_fn = watch_loss_fn(loss_fn) if self.ranks > 1 else {}
         self.replicas = Replicas(store, context, self.rendezvous, of_loss_fn)
-        self.outside = OutsideChecks(self.rendezvous, context, self.replicas.watch_outsiders)
+        self.outside_loss = OutsideLoss(self.rendezvous, context)
         self._recomputations: dict[str, Recomputation] = {}
         self.heads = Heads(model, context)
         accumulates = context.grad_accumulation_step > 1

@@ -1,4 +1,4 @@
-"""Checks on what the loop computes around the model: a loss, and modules of its own.
+"""Noticing a loss that the loop computes from the outputs, as a mean over unequal counts.
 
 Parameters get the mean of the ranks' gradients of such a loss, as under DDP. That is one device's
 gradient only if each rank's loss is a mean over equally many terms. The ranks cannot be weighted
@@ -11,7 +11,7 @@ import math
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +23,13 @@ from meshwright.graph.structure import flatten
 from meshwright.train.config.context import ParallelContext
 from meshwright.train.eager.rendezvous import Rendezvous
 from meshwright.train.inputs.share import tensors_in
-from meshwright.train.loss import autograd_nodes, is_arithmetic, is_mean
+from meshwright.train.loss import (
+    autograd_nodes,
+    is_arithmetic,
+    is_mean,
+    is_one_for_each_row,
+    operand_shape,
+)
 
 _TOPIC = "the terms of a loss"
 # The note on an autograd node that gives a model's own loss, which is weighted as it should be.
@@ -35,58 +41,49 @@ class _Mean(NamedTuple):
     has_class_weights: bool = False
 
 
-class OutsideChecks:
+class OutsideLoss:
     """Reads the autograd graph of training calls 1, 2, 4 and so on.
 
     Calls whose ranks have different numbers of rows are counted apart, since they may be rare.
     """
 
-    def __init__(
-        self,
-        rendezvous: Rendezvous,
-        context: ParallelContext,
-        watch_leaves: Callable[[list[Tensor]], None],
-    ) -> None:
-        self._rendezvous, self._watch_leaves = rendezvous, watch_leaves
+    def __init__(self, rendezvous: Rendezvous, context: ParallelContext) -> None:
+        self._rendezvous = rendezvous
         self._calls = Counter[bool]()
         # In hybrid mode the user decides what the ranks hold, and a sum needs no equal counts.
         own_rows = rendezvous.ranks > 1 and not context.full_batch
-        self._is_on = own_rows and context.parallel_mode != "hybrid_parallel"
-        self._counts_terms = context.gradients_mean or context._is_planned
+        averages = context.gradients_mean or context._is_planned
+        self._is_on = own_rows and averages and context.parallel_mode != "hybrid_parallel"
         rendezvous.comparisons[_TOPIC] = self._compare
 
     def after_call(self, output: Any, loss: Tensor | None, rows: Sequence[int | None]) -> None:
-        """Call at the end of a forward pass with gradients, with every rank's number of rows."""
+        """Call at the end of a forward pass with gradients. `rows` has the ranks', if they met."""
         self._rendezvous.samples.pop(_TOPIC, None)
         mark_weighted(loss)
         uneven = len(set(rows)) > 1
         self._calls[uneven] += 1
         if not self._is_on or self._calls[uneven].bit_count() != 1:
             return
+        tensors = tensors_in(output) or flatten(output)[0]
+        own_rows = next((each.shape[0] for each in tensors if each.ndim), None)
         waiting = [threading.get_ident()]  # on a GPU, another thread runs the hook
 
         def on_gradients(gradients: Sequence[Tensor | None]) -> None:
             if waiting and (roots := _torch.backward_roots(waiting[0])):
                 waiting.clear()
-                self._read(roots, [each for each in gradients if each is not None])
+                if means := _means(roots, own_rows):
+                    found = [(node.name(), _mean(node, gradients)) for node in means]
+                    self._rendezvous.samples[_TOPIC] = found
 
-        for node in {each.grad_fn for each in tensors_in(output) or flatten(output)[0]}:
+        for node in {each.grad_fn for each in tensors}:
             if node is not None:
                 node.register_prehook(on_gradients)
 
-    def _read(self, roots: list[Any], gradients: list[Tensor]) -> None:
-        nodes = autograd_nodes(roots, lambda node: True)
-        self._watch_leaves([node.variable for node in nodes if hasattr(node, "variable")])
-        ends = autograd_nodes(roots, lambda node: is_arithmetic(node) and not _is_weighted(node))
-        means = [
-            _mean(each, gradients) for each in ends if is_mean(each) and not _is_weighted(each)
-        ]
-        if means and self._counts_terms:
-            self._rendezvous.samples[_TOPIC] = means
-
-    def _compare(self, everyones: list[list[_Mean]]) -> None:
+    def _compare(self, everyones: list[list[tuple[str, _Mean]]]) -> None:
+        if len({tuple(kind for kind, _ in each) for each in everyones}) > 1:
+            return  # the ranks have written different losses
         for rank, theirs in enumerate(everyones):
-            for first, mean in zip(everyones[0], theirs):
+            for (_, first), (_, mean) in zip(everyones[0], theirs):
                 if mean.has_class_weights:
                     return self._warn("the class weights of each rank's own labels")
                 if mean.terms != first.terms:
@@ -95,7 +92,7 @@ class OutsideChecks:
                     )
 
     def _warn(self, what: str) -> None:
-        self._counts_terms = False
+        self._is_on = False
         warnings.warn(
             f"The loss that is differentiated at or before {user_line()} is computed outside the "
             f"model, as a mean over {what}. The ranks count equally, as under DDP, so the gradient "
@@ -115,15 +112,37 @@ def _is_weighted(node: Any) -> bool:
     return _WEIGHTED in node.metadata
 
 
-def _mean(node: Any, gradients: list[Tensor]) -> _Mean:
+def _means(roots: list[Any], rows: int | None) -> list[Any]:
+    """The nodes of the means that make up the loss, but for those within single rows."""
+    nodes = autograd_nodes(roots, _combines_losses)
+    means = [node for node in nodes if is_mean(node) and not _is_weighted(node)]
+    inner = [node for node in means if not _combines_losses(node)]
+    return (
+        [each for each in means if each not in inner] if is_one_for_each_row(inner, rows) else means
+    )
+
+
+def _combines_losses(node: Any) -> bool:
+    """Whether a node only combines losses, as `a + b / 2`, `a.sqrt()` and `stack(...).sum()` do."""
+    operands = [(each, at) for each, at in node.next_functions if each]
+    of_scalars = all(
+        each.name() == "StackBackward0" or not _torch.gradient_shape(each, at)
+        for each, at in operands
+    )
+    return (is_arithmetic(node) or of_scalars) and not _is_weighted(node)
+
+
+def _mean(node: Any, gradients: Sequence[Tensor | None]) -> _Mean:
     """What a mean was over. Backward has freed its labels, but left the gradients of the logits."""
-    shape = _torch.gradient_shape(*next(each for each in node.next_functions if each[0]))
+    shape = operand_shape(node)
     if not node.name().startswith("NllLoss"):
         return _Mean(math.prod(shape))
     classes = shape[1] if len(shape) > 1 else shape[0]
     labels, is_weighted = math.prod(shape) // classes, _torch.has_saved(node, "weight")
     # An ignored label leaves its logits no gradient. In float16 others may have none too.
-    for logits in (each for each in gradients if each.ndim > 1 and each.dtype != torch.float16):
+    for logits in gradients:
+        if logits is None or logits.ndim < 2 or logits.dtype == torch.float16:
+            continue
         dim = 1 if logits.shape == shape else -1
         if logits.shape[dim] == classes and (kept := int(logits.any(dim).sum())) <= labels:
             return _Mean(kept, is_weighted)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -35,6 +36,7 @@ from meshwright.train.loss import (
     injected_gradient,
     is_divided_by,
     label_counts,
+    terms_of_means,
 )
 from meshwright.train.setup import broadcast_in_place
 
@@ -59,6 +61,8 @@ class _LossReport(NamedTuple):
     """Under `full_batch`, which outputs have one entry for each of its rows."""
     changes: Changes = {}  # noqa: RUF012  (never written to)
     rows: int | None = None
+    means: tuple[int, ...] = ()
+    """For a loss that is weighted by rows, the number of terms in each of its means."""
     on_device: bool = False
     """Whether its numbers were left out, and follow in a collective."""
 
@@ -105,7 +109,7 @@ class LocalBatch:
         result, reports = self._run(share.part(index, count) if cut else share, footprint, cut=cut)
         output = result.output
         if reports and not self._context._is_planned:
-            engine.outside.after_call(output, result.loss, [report.rows for report in reports])
+            engine.outside_loss.after_call(output, result.loss, [report.rows for report in reports])
         if result.loss is not None and reports and (cut or self.shows_global_loss):
             tensors, structure = flatten(output)
             shown = _WithValue.apply(result.loss, result.value)  # type: ignore[no-untyped-call]
@@ -198,6 +202,8 @@ class LocalBatch:
         units, ranks = {report.unit for report in reports}, self._engine.ranks
         if {"labels", "rows"} <= units:
             self._warn("only some ranks' losses show their label count, so each is a mean over")
+        if not self._is_hybrid and _has_other_counts(reports):
+            self._warn("the loss is weighted by rows, but has a mean over other counts, taken in")
         if any(report.on_device for report in reports):
             totals = summed_over_ranks(own.terms, self._engine.device, "the weight of a loss")
         else:
@@ -244,7 +250,10 @@ class LocalBatch:
         are_classes = isinstance(labels, Tensor) and not labels.is_floating_point()
         if not counts and are_classes and UNCOUNTED not in self._warned and (labels == -100).any():
             self._warn(UNCOUNTED)
-        return _LossReport(1 if rows is None else rows, scalar(loss), "rows")
+        means = terms_of_means(loss, rows)
+        return _LossReport(
+            1 if rows is None else rows, scalar(loss), "rows", rows=rows, means=means
+        )
 
     def _is_direct(self) -> bool:
         """Whether a module is being called around the parallelised model, for training."""
@@ -324,6 +333,17 @@ class _WithValue(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
+
+
+def _has_other_counts(reports: Sequence[_LossReport]) -> bool:
+    """Whether a mean's number of terms is neither the same on all ranks, nor in step with rows."""
+    counted = [report for report in reports if report.means and report.rows]
+    if len({len(report.means) for report in counted}) != 1:
+        return False
+    return any(
+        len(set(terms)) > 1 and len({n / (r.rows or 1) for n, r in zip(terms, counted)}) > 1
+        for terms in zip(*(report.means for report in counted))
+    )
 
 
 def _scaled(scale: Scalar, gradient: Tensor) -> Tensor:
