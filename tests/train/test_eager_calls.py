@@ -143,8 +143,20 @@ CHOICES = {
     "weights": lambda m, s, y: F.linear(s, m.head.weight[y.unique(), :3]).square().mean(),
     "rows": lambda m, s, y: s[(counted(y) > 1)[y]].square().mean(),
     "output": lambda m, s, y: s * (y == counted(y).argmax())[:, None],
-    "put back": through_experts,
+    "slice by a count": lambda m, s, y: s[:, : (y == 1).sum()].square().mean(),
+    "range by a count": lambda m, s, y: s[:, torch.arange(counted(y)[1])].square().mean(),
+    "classes present": lambda m, s, y: s.masked_fill(torch.isin(torch.arange(3), y), 1).mean(),
+    "chunk of picked": lambda m, s, y: torch.cat([s[y > 0], s]).chunk(2)[0].square().mean(),
 }
+ON_OWN_ROWS = {
+    "put back": through_experts,
+    "slice to the largest": lambda m, s, y: s[:, : y.max()].square().mean(),
+    "slice from the smallest": lambda m, s, y: s[:, y.min() :].square().mean(),
+    "narrow": lambda m, s, y: s.narrow(1, 0, 1 + y.max()).square().mean(),
+    "range": lambda m, s, y: s[:, torch.arange(1 + y.max())].square().mean(),
+    "one bin": lambda m, s, y: (y.float().histc(1, 0, 0), s.square().mean())[1],
+}
+CHOICES |= ON_OWN_ROWS
 
 
 @pytest.mark.parametrize("name", CHOICES)
@@ -152,12 +164,26 @@ def test_a_choice_by_counts_over_the_rows_is_the_global_batchs(name):
     batch = BATCH | {"y": torch.tensor([0, 0, 0, 1, 2, 2, 1, 2])}
 
     def call():
-        return mw.parallelize(Uncapturable(CHOICES[name]), mine(batch))(**mine(batch)).detach()
+        model = mw.parallelize(Uncapturable(CHOICES[name]), mine(batch))
+        watched, unwatched = (model(**mine(batch)).detach() for _ in range(2))
+        assert_close(watched, unwatched)
+        return watched
 
     results, told = recorded(call)
     expected = Scored(CHOICES[name])(**batch).detach()
     assert_close(results, list(expected.chunk(2)) if expected.ndim else [expected] * 2)
-    assert any("whole batch" in each for each in told) == (name != "put back")
+    assert any("whole batch" in each for each in told) == (name not in ON_OWN_ROWS)
+
+
+def test_a_slice_to_the_largest_of_all_micro_batches():
+    loss = ON_OWN_ROWS["narrow"]
+    batch = BATCH | {"y": torch.tensor([0, 0, 0, 1, 0, 0, 1, 2])}
+
+    def train():
+        model = mw.parallelize(Uncapturable(loss), mine(batch), grad_accumulation_step=2)
+        return model.step(**mine(batch)), gradients_of(model)
+
+    assert_close(recorded(train)[0], [one_device(Scored(loss), batch)] * 2)
 
 
 def preference(cut):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from meshwright._torch import storage_id
+from meshwright.rules.operands import flat_outputs
 from meshwright.train.eager.rendezvous import Need
 from meshwright.train.eager.watch import chance, counts
 from meshwright.train.eager.watch.counts import Count, is_users
@@ -42,7 +43,7 @@ class Counting:
         """`is_one_batch` says that all inputs have the same rows, and on all ranks one length."""
         self.tags, self.escapes, self._state = tracker.tags, tracker.escapes, tracker.state
         self._numbers, self._rows, self._total_rows = numbers, tracker.draws.rows, total_rows
-        self._is_one_batch = is_one_batch
+        self._is_one_batch, self._choices = is_one_batch, tracker.choices
         self.needs_more_rows = False
         """Whether a probe must confirm where a single row was taken to go."""
         self.free_lengths: dict[Place, set[Hashable]] = defaultdict(set)
@@ -80,6 +81,32 @@ class Counting:
         """
         is_extreme = self.tags[tensor].op in ("max", "min")
         return is_extreme and self._is_one_batch and is_users(frame.f_code)
+
+    def is_bound(self, args: Any, result: Tensor, frame: FrameType) -> bool:
+        """Whether this is such an integer as `lengths.max()`, which is best joined at once.
+
+        As the end of a slice or as a size, it becomes a number where no mode can step in.
+        """
+        rows = self.tag(args[0]) if args else None
+        is_data = isinstance(rows, RowDim) and rows.main and rows.in_order and not rows.index_only
+        return is_data and not result.ndim and self.is_global(result, frame)
+
+    def took_numbers(
+        self, name: str, args: Any, kwargs: Any, read: Sequence[Tensor], result: Any
+    ) -> None:
+        """Notes what the user's code chose with tensors that served as an index or a size.
+
+        `read` has those that are reduced over this rank's rows, also torch's own, as in `one_hot`.
+        """
+        given = flat_outputs([args, list(kwargs.values())])
+        ends = [end for s in given if isinstance(s, slice) for end in (s.start, s.stop, s.step)]
+        sizes = _among(read, [*given, *ends]) if name not in ("view", "reshape") else []
+        self.escapes.sizes.update(int(size) for size in sizes if not size.is_floating_point())
+        is_index = name in ("getitem", "setitem", "select") and _among(read, given[1:])
+        if is_index or (sizes and self._is_one_batch):  # otherwise as in `is_global`
+            for each in flat_outputs(args[0] if name == "setitem" else result):
+                if isinstance(each, Tensor):
+                    self._choices.add(each, written=name == "setitem")
 
     def number(self, name: str, tag: PartialOverRows, value: Any) -> Any:
         """The Python number that the model gets for a value that is reduced over its rows."""
@@ -182,6 +209,8 @@ class Counting:
         if not rows.in_order:
             if isinstance(taken, slice) and taken.step not in (None, 1):
                 self.escapes.complain("a slice steps through what was picked of the rows")
+            if name == "chunk" and taken:
+                self.escapes.complain("chunk cuts what was picked of the rows by its length")
         elif self._is_one_batch and isinstance(taken, slice):
             total = length * max(self._total_rows, own) // own
             if chance.keeps_all_by_chance(taken, length, total):
@@ -215,6 +244,10 @@ def _counted_dim(name: str, sizes: Sequence[int], result: Tensor) -> tuple[int, 
             fits = 0 <= dim < result.ndim and result.shape[dim] == int.__int__(size)
             return (dim, size) if fits else None
     return None
+
+
+def _among(tensors: Sequence[Tensor], values: Sequence[object]) -> list[Tensor]:
+    return [tensor for tensor in tensors if any(tensor is value for value in values)]
 
 
 def _is_float(value: object) -> bool:

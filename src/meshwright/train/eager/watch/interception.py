@@ -218,7 +218,8 @@ class Interceptor(TorchFunctionMode):
             return bool(self._join(torch.tensor(result, device="cpu"), op, Need.OPTIONAL))
         if op == "mean":
             return self._join(result, op, Need.WANTED, reductions.terms(name, args, kwargs, result))
-        return self._join(result, op, Need.OPTIONAL if op in ("any", "all") else Need.WANTED)
+        is_optional = op in ("any", "all") or (op != "sum" and not result.is_floating_point())
+        return self._join(result, op, Need.OPTIONAL if is_optional else Need.WANTED)
 
     def _tally(self, function: Function, args: Any, kwargs: Any) -> Tensor:
         """A `scatter_add` or `index_add` of the rows into bins that all ranks share."""

@@ -136,6 +136,10 @@ def _follow(
     if name == "_unique2" and rows.main and not first.is_floating_point():
         # The values and their counts are those of this rank's rows, and the inverse points at them.
         return [PartialOverRows(None), rows._replace(index_only=True), PartialOverRows(None)]
+    if name == "isin" and any(each is args[1] and tag.main for _, each, tag in rowed):
+        if len(rowed) > 1:
+            raise RowsMeet
+        return [PartialOverRows(None)]
     if name in _LISTS or (name == "repeat_interleave" and first.ndim == 1):
         return [_picked(out[0], 0, rows)]
     if name in PICKS and (tag := _picks(name, args, given, out[0])):

@@ -57,6 +57,7 @@ class Tracker(_torch.TorchDispatchMode):
         """Called with each tensor that is made of Python's or NumPy's data."""
         # What the function that is running has done, and the rows that its arguments count.
         self.drawn: list[Draw] = []
+        self.read: list[Tensor] = []  # reduced over the rows, and turned into plain numbers
         self.reduced = False
         self.counted: Sequence[int] = ()
         self.follows_draws = self.follows_rows = True
@@ -78,6 +79,8 @@ class Tracker(_torch.TorchDispatchMode):
                 return op(*args, **kwargs)
             if op is torch.ops.aten.lift_fresh.default:
                 self.on_data(tensors[0])
+            if op_name(op) == "_local_scalar_dense" and isinstance(given[0][1], PartialOverRows):
+                self.read.append(tensors[0])
             for tensor in tensors if self.leftovers else ():
                 self.leftover_read = self.leftover_read or self.leftovers.get(tensor)
             written = flat_outputs(_torch.written_arguments(op, args, kwargs))

@@ -204,7 +204,7 @@ class Watch(Interceptor):
             self.tracker.back_up(args[0])
         sizes = sizes_in(args, kwargs)
         tracker = self.tracker
-        tracker.drawn, tracker.reduced = [], False
+        tracker.drawn, tracker.read, tracker.reduced = [], [], False
         tracker.counted = [int.__int__(size) for size in sizes if isinstance(size, Count)]
         result = function(*args, **kwargs)
         draws, op = tuple(tracker.drawn), None
@@ -218,8 +218,8 @@ class Watch(Interceptor):
             self.numbers.given.append(result)
         if full_name == "__set__" and function.__self__.__name__ == "data":  # type: ignore[attr-defined]
             self.tags[args[0]] = self.counting.tag(args[1])
-        if name in ("getitem", "setitem", "select") and is_users(frame.f_code):
-            self._note_choice(name, args, result)
+        if tracker.read and is_users(frame.f_code):
+            self.counting.took_numbers(name, args, kwargs, tracker.read, result)
         if name == "arange":
             self.counting.number_rows(result)
         if name in ("grad", "backward") and tracker.feeds_back:
@@ -228,7 +228,7 @@ class Watch(Interceptor):
         rest = [None if at in joined else each for at, each in enumerate(args)]
         self._note_numbers(name, rest, kwargs, args[0] if name == "setitem" else result, frame)
         if tracker.reduced:
-            op, result = self._reduced(full_name, args, kwargs, result)
+            op, result = self._reduced(full_name, args, kwargs, result, frame)
         is_predicate = full_name in reductions.PREDICATES and is_users(frame.f_code)
         if is_predicate and any(isinstance(self.counting.tag(each), RowDim) for each in args):
             op = reductions.PREDICATES[full_name]
@@ -258,8 +258,9 @@ class Watch(Interceptor):
         if name == "embedding" and is_local(first) and kwargs.get("scale_grad_by_freq"):
             self.escapes.complain("scale_grad_by_freq counts the tokens of all rows")
         if name == "histc" and is_local(first):
-            bounds = dict(zip(("min", "max"), args[2:])) | kwargs
-            if bounds.get("min", 0) == bounds.get("max", 0):
+            given = dict(zip(("bins", "min", "max"), args[1:])) | kwargs
+            # A single bin holds all values, whatever its range.
+            if given.get("min", 0) == given.get("max", 0) and given.get("bins") != 1:
                 self.escapes.complain("histc takes its range from the rows")
         if kwargs.get("reduction") == "batchmean" and isinstance(first, RowDim) and first.dim != 0:
             self.escapes.complain("batchmean divides by a dim that is not the rows")
@@ -283,12 +284,6 @@ class Watch(Interceptor):
         if tag is None and not any(self.counting.tag(each) for each in flat_outputs(args)):
             self.numbers.made(name, result, frame)
 
-    def _note_choice(self, name: str, args: Any, result: Tensor) -> None:
-        """An index without dims reaches the ops as a plain integer, so the tracker misses it."""
-        index = flat_outputs(args[1:2] if name == "setitem" else args[1:])
-        if any(isinstance(self.counting.tag(i), PartialOverRows) and not i.ndim for i in index):
-            self.tracker.choices.add(args[0] if name == "setitem" else result, name == "setitem")
-
     def _is_tally(self, args: Any) -> bool:
         """Whether a `scatter_add` or `index_add` adds the rows into bins that all ranks share."""
         if len(args) != 4 or self.counting.tag(args[0]) not in (None, Other.TOTAL):
@@ -300,7 +295,9 @@ class Watch(Interceptor):
         own_sizes = self.escapes.numbers | self.escapes.sizes
         return along and is_plain and bins.shape[dim] not in own_sizes
 
-    def _reduced(self, name: str, args: Any, kwargs: Any, result: Any) -> tuple[str | None, Any]:
+    def _reduced(
+        self, name: str, args: Any, kwargs: Any, result: Any, frame: FrameType
+    ) -> tuple[str | None, Any]:
         """Join a function's result if it was reduced over the rows."""
         partials = [
             each
@@ -314,6 +311,12 @@ class Watch(Interceptor):
             if op in ("any", "all") and not result.ndim:
                 return op, self._join_result(op, name, args, kwargs, result)
             self.tags[partials[0]] = PartialOverRows(op)
+            if op and self._may_branch_alike and self.counting.is_bound(args, result, frame):
+                self.tracker.choices.require_none([result])
+                result = self._join_result(op, name, args, kwargs, result)
+                if self._entry.joined[-1]:
+                    self.tags[result] = Other.GLOBAL
+                return op, result
         elif op is None or (op in ("max", "min") and result.requires_grad):
             self.escapes.complain(f"{name} combines rows with each other")
         elif in_custom_function():
