@@ -3,6 +3,7 @@
 import io
 import subprocess
 import sys
+import types
 
 import peft
 import pytest
@@ -11,6 +12,7 @@ import transformers as hf
 
 import meshwright as mw
 from meshwright.checkpoint.gathering import cut_optimizer_state, gathered_optimizer_state
+from meshwright.integrations import patches
 from meshwright.integrations.placing import parallelize_onto
 from tests.models import CASES
 from tests.parallel import assert_close, mine
@@ -140,6 +142,23 @@ from accelerate import Accelerator
 assert "meshwright" in Accelerator.prepare.__code__.co_filename
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_first_capture_sees_the_patched_library(monkeypatch):
+    library = types.ModuleType("transformers.integrations.moe")
+    library._weighted_sum = lambda rows, **options: rows.sum()
+    patches.install()
+    monkeypatch.setitem(sys.modules, library.__name__, library)
+    monkeypatch.setattr(patches, "_installed", patches._installed - {library.__name__})
+
+    class Summing(torch.nn.Linear):
+        def forward(self, x):
+            return library._weighted_sum(super().forward(x))
+
+    x = torch.ones(2, 2)
+    model = mw.parallelize(Summing(2, 2), (x,))
+    model.step(x)
+    assert (model.stats.program_calls, model.stats.captures) == (1, 0)
 
 
 def test_an_adapter_over_max_file_size_is_warned_of(tmp_path):

@@ -148,6 +148,7 @@ def parallelize(
     roles = Roles(model, batch_dims)
     if context.parameter_broadcast and mode != "stand_alone" and not is_dry_run():
         broadcast_state([*model.parameters(), *model.buffers()])
+    patches.install()  # before the capture, whose guards would see a later patch as a change
     with materializing(model, weights, example, alone=mode == "stand_alone"):
         if context._is_planned:
             wrapper = _planned(model, example, context, loss_fn, roles, **for_plan)
@@ -155,7 +156,6 @@ def parallelize(
             wrapper = _unplanned(model, example, context, loss_fn, roles)
     wrapper._grad_scaler = grad_scaler
     wrapper._warn_of_hidden_attributes()
-    patches.install()
     return wrapper
 
 
