@@ -17,6 +17,7 @@ from meshwright.graph.capture.guards import Guards
 from meshwright.program.intermediates import GradientWatch
 from meshwright.train import optimizers
 from meshwright.train.eager.drift import Replicas
+from meshwright.train.eager.outside import OutsideLoss
 from meshwright.train.inputs.call import ModelCall
 from meshwright.train.inputs.precision import RoundingCheck
 from meshwright.train.module import ParallelModule
@@ -27,7 +28,8 @@ CHECKS = {
     "inputs": [(ModelCall, "of"), (RoundingCheck, "check")],
     "new parameters": [(ParallelModule, "_adopt_new_parameters")],
     "replicas": [(Replicas, "before_call")],
-    "outputs": [(GradientWatch, name) for name in ("__init__", "_arrive", "_end")],
+    "outputs": [(GradientWatch, name) for name in ("__init__", "_arrive", "_end")]
+    + [(OutsideLoss, "after_call")],
     "optimizer": [(optimizers, "_before_step")],
 }
 
