@@ -115,7 +115,8 @@ def as_class(kind: type[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
 
 def reseed_quietly(generator: torch.Generator, seed: int) -> None:
     """Seed a generator. A CPU's still tells its old `initial_seed`, which it keeps only to tell."""
+    if generator.device.type != "cpu":
+        generator.manual_seed(seed)
+        return
     told = generator.get_state()[:8]
-    generator.manual_seed(seed)
-    if generator.device.type == "cpu":
-        generator.set_state(torch.cat([told, generator.get_state()[8:]]))
+    generator.set_state(torch.cat([told, generator.manual_seed(seed).get_state()[8:]]))

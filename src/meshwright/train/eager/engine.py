@@ -26,7 +26,7 @@ from meshwright.train.eager.outside import OutsideLoss
 from meshwright.train.eager.reducer import Reducer
 from meshwright.train.eager.rendezvous import Rendezvous
 from meshwright.train.eager.zero import Zero
-from meshwright.train.inputs.share import Share, tensors_in
+from meshwright.train.inputs.share import Share, output_tensors
 from meshwright.train.layerwise import data_ranks
 from meshwright.train.loss import NO_LOSS, LossFn, find_loss
 from meshwright.train.optimizers import watch_loss_fn
@@ -142,7 +142,7 @@ class Engine:
 
     def expect_backward(self, output: Any) -> None:
         """Hooks the outputs, so that a rank joins backward even if no parameter gets a gradient."""
-        for tensor in tensors_in(output) or flatten(output)[0]:
+        for tensor in output_tensors(output):
             if tensor.grad_fn is not None:
                 with below_subclass_functions():  # deferred logits would take it for the user's
                     tensor.register_hook(self.reducer.join_backward)

@@ -19,10 +19,9 @@ from torch import Tensor
 
 from meshwright import _torch
 from meshwright._frames import user_line
-from meshwright.graph.structure import flatten
 from meshwright.train.config.context import ParallelContext
 from meshwright.train.eager.rendezvous import Rendezvous
-from meshwright.train.inputs.share import tensors_in
+from meshwright.train.inputs.share import output_tensors
 from meshwright.train.loss import (
     autograd_nodes,
     is_arithmetic,
@@ -37,6 +36,7 @@ _WEIGHTED = "meshwright.weighted"
 
 
 class _Mean(NamedTuple):
+    kind: str
     terms: int
     has_class_weights: bool = False
 
@@ -64,7 +64,7 @@ class OutsideLoss:
         self._calls[uneven] += 1
         if not self._is_on or self._calls[uneven].bit_count() != 1:
             return
-        tensors = tensors_in(output) or flatten(output)[0]
+        tensors = output_tensors(output)
         own_rows = next((each.shape[0] for each in tensors if each.ndim), None)
         waiting = [threading.get_ident()]  # on a GPU, another thread runs the hook
 
@@ -72,18 +72,17 @@ class OutsideLoss:
             if waiting and (roots := _torch.backward_roots(waiting[0])):
                 waiting.clear()
                 if means := _means(roots, own_rows):
-                    found = [(node.name(), _mean(node, gradients)) for node in means]
-                    self._rendezvous.samples[_TOPIC] = found
+                    self._rendezvous.samples[_TOPIC] = [_mean(node, gradients) for node in means]
 
         for node in {each.grad_fn for each in tensors}:
             if node is not None:
                 node.register_prehook(on_gradients)
 
-    def _compare(self, everyones: list[list[tuple[str, _Mean]]]) -> None:
-        if len({tuple(kind for kind, _ in each) for each in everyones}) > 1:
+    def _compare(self, everyones: list[list[_Mean]]) -> None:
+        if len({tuple(mean.kind for mean in each) for each in everyones}) > 1:
             return  # the ranks have written different losses
         for rank, theirs in enumerate(everyones):
-            for (_, first), (_, mean) in zip(everyones[0], theirs):
+            for first, mean in zip(everyones[0], theirs):
                 if mean.has_class_weights:
                     return self._warn("the class weights of each rank's own labels")
                 if mean.terms != first.terms:
@@ -134,16 +133,16 @@ def _combines_losses(node: Any) -> bool:
 
 def _mean(node: Any, gradients: Sequence[Tensor | None]) -> _Mean:
     """What a mean was over. Backward has freed its labels, but left the gradients of the logits."""
-    shape = operand_shape(node)
-    if not node.name().startswith("NllLoss"):
-        return _Mean(math.prod(shape))
+    kind, shape = node.name(), operand_shape(node)
+    if not kind.startswith("NllLoss"):
+        return _Mean(kind, math.prod(shape))
     classes = shape[1] if len(shape) > 1 else shape[0]
-    labels, is_weighted = math.prod(shape) // classes, _torch.has_saved(node, "weight")
+    labels, has_weights = math.prod(shape) // classes, _torch.has_saved(node, "weight")
     # An ignored label leaves its logits no gradient. In float16 others may have none too.
     for logits in gradients:
         if logits is None or logits.ndim < 2 or logits.dtype == torch.float16:
             continue
         dim = 1 if logits.shape == shape else -1
         if logits.shape[dim] == classes and (kept := int(logits.any(dim).sum())) <= labels:
-            return _Mean(kept, is_weighted)
-    return _Mean(labels, is_weighted)
+            return _Mean(kind, kept, has_weights)
+    return _Mean(kind, labels, has_weights)

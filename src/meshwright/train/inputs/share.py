@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from meshwright._torch import pytree
-from meshwright.graph.structure import Structure
+from meshwright.graph.structure import Structure, flatten
 from meshwright.rules.operands import Arguments
 from meshwright.train.inputs.call import ModelCall
 from meshwright.train.inputs.roles import Role
@@ -108,3 +108,8 @@ class Share:
 
 def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def output_tensors(output: Any) -> list[Tensor]:
+    """The tensors of a model's output, also where that is an object that pytrees do not open."""
+    return tensors_in(output) or flatten(output)[0]
